@@ -1,0 +1,272 @@
+"""The one reader of tables: CSV, TSV, JSON Lines, Parquet and Excel."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import logging
+import os
+import re
+import shutil
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, TextIO
+
+from fairdraw.errors import UserError
+from fairdraw.files.layout import (
+    NO_SEPARATOR,
+    Layout,
+    column_names,
+    find_layout,
+    find_separator,
+    split_lines,
+)
+from fairdraw.files.names import listing
+from fairdraw.files.scratch import scratch_file
+
+if TYPE_CHECKING:
+    import polars as pl
+
+log = logging.getLogger(__name__)
+
+DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data")
+JSON_LINES = (".jsonl", ".ndjson")
+PARQUET = (".parquet", ".pq")
+EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+MAX_COLUMNS = 50_000
+MAX_EXCEL_BYTES = 1 << 30
+SAMPLE_BYTES = 1 << 23
+SAMPLE_ROWS = 100
+
+
+def is_table(path: Path) -> bool:
+    """Whether the name of `path` is that of a table."""
+    return _suffix(path) in (*DELIMITED, *JSON_LINES) or path.suffix.lower() in (*PARQUET, *EXCEL)
+
+
+def scan_table(path: str | os.PathLike[str]) -> pl.LazyFrame:
+    """The table at `path`, without its titles, empty rows and empty unnamed columns.
+
+    Cells of CSV and TSV files stay text, exactly as written, and only empty ones are null.
+    `fairdraw.files.numbers` reads them as numbers. Other formats keep their own types.
+    """
+    import polars as pl
+
+    path = Path(path)
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Check the path of the table.")
+    if not is_table(path):
+        raise UserError(
+            f"{path} is not named as a table. Give a .csv, .tsv, .jsonl, .parquet or .xlsx file."
+        )
+    with table_errors(path):
+        if not path.stat().st_size:
+            raise _empty(path)
+        if _suffix(path) in PARQUET:
+            table = pl.scan_parquet(path, glob=False)
+        elif _suffix(path) in JSON_LINES:
+            table = _scan_json_lines(path)
+        else:
+            table = _read_excel(path) if _suffix(path) in EXCEL else _scan_delimited(path)
+        _check_width(path, len(table.collect_schema()))
+    return table
+
+
+def find_column(table: pl.LazyFrame, name: str) -> str:
+    """The table's spelling of `name`. Letter case, spaces, `_` and `-` may differ."""
+    names = table.collect_schema().names()
+    matches = [name] if name in names else [n for n in names if _fold(n) == _fold(name)]
+    if not matches:
+        raise UserError(f"The table has no column {name!r}. Choose from: {listing(names, 30)}.")
+    if len(matches) > 1:
+        raise UserError(f"{name!r} could mean the columns {listing(matches)}. Spell it exactly.")
+    return matches[0]
+
+
+@contextmanager
+def table_errors(path: Path) -> Iterator[None]:
+    """Report a damaged file as a `UserError`. Scans are lazy, so wrap their collection in it."""
+    import fastexcel
+    import polars as pl
+
+    try:
+        yield
+    except UnicodeError as error:
+        raise UserError(f"{path} mixes text encodings. Save it again as UTF-8.") from error
+    except (
+        pl.exceptions.PolarsError, fastexcel.FastExcelError, OSError, EOFError, zlib.error,
+    ) as error:  # fmt: skip
+        cause = str(error).partition("\n")[0][:300].rstrip(".")
+        raise UserError(
+            f"Cannot read {path} as a {_suffix(path)} table: {cause}. "
+            "Check that it is whole and in that format, or export it again."
+        ) from error
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _empty(path: Path) -> UserError:
+    return UserError(f"{path} is empty. Export the table again.")
+
+
+def _check_width(path: Path, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise UserError(
+            f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Save it as .npy."
+        )
+
+
+def _open_text(path: Path) -> IO[str]:
+    from charset_normalizer import from_bytes
+
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file:
+        sample = file.read(SAMPLE_BYTES)
+    if len(sample) == SAMPLE_BYTES:
+        # An even offset beside a line end splits no character, even in UTF-16.
+        sample = sample[: (sample.rfind(b"\n") + 1) // 2 * 2]
+    match = from_bytes(sample, cp_exclusion=["ascii"]).best()
+    if match is None:
+        raise UserError(f"{path} is not text. Export the table again as UTF-8.")
+    if match.encoding != "utf_8":
+        log.info("Reading %s as %s. If names look wrong, save it as UTF-8.", path, match.encoding)
+    return opener(path, "rt", encoding="utf_8_sig" if match.encoding == "utf_8" else match.encoding)
+
+
+@contextmanager
+def _utf8_copy(path: Path) -> Iterator[tuple[IO[str], TextIO]]:
+    """The text of `path`, and a scratch file to write it to in the one form that Polars reads."""
+    with (
+        _open_text(path) as text,
+        scratch_file(path.stat().st_size) as file,
+        io.TextIOWrapper(file, "utf-8", newline="") as copy,
+    ):
+        yield text, copy
+
+
+def _scan_json_lines(path: Path) -> pl.LazyFrame:
+    import polars as pl
+
+    with _utf8_copy(path) as (text, copy):
+        shutil.copyfileobj(text, copy)
+        copy.seek(0)
+        # Polars keeps its own handle, so the copy lives as long as the scan.
+        return pl.scan_ndjson(copy.buffer, infer_schema_length=None)
+
+
+def _scan_delimited(path: Path) -> pl.LazyFrame:
+    import polars as pl
+
+    csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
+    with _utf8_copy(path) as (text, copy):
+        head = list(islice(text, SAMPLE_ROWS))
+        separator = find_separator(head)
+        rows = split_lines(head, separator)
+        if not any(map(any, rows)):
+            raise _empty(path)
+        layout = find_layout(rows)
+        width = len(rows[layout.titles])
+        _check_width(path, width)
+        lines = chain(head[layout.titles :], text)
+        if separator == " ":
+            lines = chain("\t".join(line.lstrip("#").split()) + "\n" for line in lines)
+            separator = "\t"
+        padded = head[layout.titles].count(f"{separator} ") == width - 1 > 0
+        _copy_rows(path, enumerate(lines, layout.titles + 1), copy, separator, width, padded)
+        copy.seek(0)
+        table = pl.scan_csv(
+            copy.buffer,
+            has_header=False,
+            separator=separator,
+            schema=dict.fromkeys(column_names(layout.header, width), pl.String),
+            skip_rows=int(layout.header is not None),
+        )
+        return _tidy(path, table, layout)
+
+
+def _copy_rows(
+    path: Path,
+    lines: Iterator[tuple[int, str]],
+    copy: IO[str],
+    separator: str,
+    width: int,
+    padded: bool,
+) -> None:
+    """Write strict CSV with `width` cells a row, which hand-edited files often are not."""
+    writer = csv.writer(copy, delimiter=separator, lineterminator="\n")
+    for number, line in lines:
+        if not padded and '"' not in line and line.count(separator) == width - 1:
+            copy.write(line)
+            continue
+        record = chain([line], (following for _, following in lines))
+        reader = csv.reader(record, delimiter=separator, skipinitialspace=padded, strict=True)
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            if reader.line_num > 1:
+                raise UserError(
+                    f"Line {number} of {path} opens a quote that is not closed. "
+                    'Close it, and write quotes inside a cell as "".'
+                ) from error
+            # The quotes do not enclose whole cells, so they are part of the text.
+            cells = line.rstrip("\n").split(separator)
+        if "".join(cells[width:]).strip():
+            raise UserError(
+                f"Line {number} of {path} has {len(cells)} cells where the table has {width} "
+                f"columns. Put quotes round cells that hold {separator!r}, or mend the header."
+            )
+        if separator == NO_SEPARATOR or not line.startswith("```"):
+            writer.writerow(cells[:width] + [""] * (width - len(cells)))
+
+
+def _read_excel(path: Path) -> pl.LazyFrame:
+    import fastexcel
+
+    if path.stat().st_size > MAX_EXCEL_BYTES:
+        raise UserError(f"{path} is over the 1 GB limit for workbooks. Save it as CSV or Parquet.")
+    book = fastexcel.read_excel(path)
+    for name in book.sheet_names:
+        top = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
+        cells = top.to_polars().head(SAMPLE_ROWS).rows() if top.visible == "visible" else []
+        rows = [[(cell or "").strip() for cell in row] for row in cells]
+        if any(map(any, rows)):
+            break
+    else:
+        raise _empty(path)
+    if len(book.sheet_names) > 1:
+        log.info("Of the sheets %s, using %r.", listing(book.sheet_names), name)
+    layout = find_layout(rows)
+    # Read again below the header, so that numbers keep their type and all their digits.
+    skipped = layout.titles + (layout.header is not None)
+    sheet = book.load_sheet(name, header_row=None, skip_rows=skipped, schema_sample_rows=None)
+    frame = sheet.to_polars()
+    frame.columns = column_names(layout.header, frame.width)
+    return _tidy(path, frame.lazy(), layout)
+
+
+def _tidy(path: Path, table: pl.LazyFrame, layout: Layout) -> pl.LazyFrame:
+    import polars as pl
+
+    if layout.titles:
+        log.info("Passed over %d line(s) above the table in %s.", layout.titles, path)
+    filled = pl.all().cast(pl.String).str.strip_chars().ne("").fill_null(False)
+    if layout.header is None:
+        log.info("%s starts with numbers, so it has no header: using column_1 and so on.", path)
+    # A column with a name may be empty on purpose, as labels are before labelling.
+    named = {index for index, name in enumerate(layout.header or ()) if name}
+    unnamed = [name for i, name in enumerate(table.collect_schema()) if i not in named]
+    if unnamed:
+        used = table.select(pl.selectors.by_name(unnamed)).select(filled.any()).collect()
+        table = table.drop(pl.selectors.by_name([name for name in unnamed if not used[name][0]]))
+    return table.filter(pl.any_horizontal(filled))
