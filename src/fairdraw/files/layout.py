@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
 def find_separator(lines: Sequence[str]) -> str:
     """The separator that splits most of `lines` alike. A space stands for any run of blanks."""
-    best, most = NO_SEPARATOR, 0
+    best, most = NO_SEPARATOR, 0.0
     for separator in (*SEPARATORS, " "):
         rows = split_lines(lines, separator)
         widths = Counter(len(row) for row in rows if any(row))
@@ -33,8 +33,8 @@ def find_separator(lines: Sequence[str]) -> str:
         last = next(row for row in reversed(rows) if len(row) == width)
         if separator == " " and (most or not all(map(_is_number, last))):
             continue
-        if width > 1 and count > most and not _is_one_column(rows):
-            best, most = separator, count
+        if width > 1 and count / widths.total() > most and not _is_one_column(rows):
+            best, most = separator, count / widths.total()
     return best
 
 
@@ -99,11 +99,12 @@ def _has_number(row: Sequence[str], column: int) -> bool:
 
 def _is_one_column(rows: Rows) -> bool:
     """Whether a lone first cell names a column of sentences or decimals, and is not a title."""
-    if len(rows) < 2 or len(rows[0]) != 1 or not all(map(any, rows[:-1][:10])):
+    filled = [row for row in rows if any(row)]
+    if len(rows[0]) != 1 or not all(map(any, rows[: min(10, len(filled))])):
         return False
     if rows[0][0].startswith(("#", "sep=", "```")):
         return False
-    return find_layout(rows).header is None or not any(map(_is_number, rows[-1]))
+    return find_layout(rows).header is None or not any(map(_is_number, filled[-1]))
 
 
 def _are_numbered_names(first: Sequence[str], last: Sequence[str]) -> bool:

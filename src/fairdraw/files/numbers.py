@@ -26,7 +26,8 @@ class _Tally(NamedTuple):
 
 def column(name: str) -> pl.Expr:
     """The column called `name`, which `pl.col` would read as a pattern if it were `*`."""
-    return pl.selectors.by_name(name).as_expr()
+    is_pattern = name == "*" or name.startswith("^")
+    return pl.selectors.by_name(name).as_expr() if is_pattern else pl.col(name)
 
 
 def as_numbers(table: pl.LazyFrame, name: str) -> pl.Expr:

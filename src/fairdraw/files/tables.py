@@ -5,17 +5,17 @@ from __future__ import annotations
 import csv
 import gzip
 import io
+import json
 import logging
 import os
 import re
-import shutil
 import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TextIO
+from typing import IO, TYPE_CHECKING
 
 from fairdraw.errors import UserError
 from fairdraw.files.layout import (
@@ -38,6 +38,7 @@ DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data")
 JSON_LINES = (".jsonl", ".ndjson")
 PARQUET = (".parquet", ".pq")
 EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+ENCODINGS = ("utf_8", "utf_16", "utf_32", "cp1252")
 MAX_COLUMNS = 50_000
 MAX_EXCEL_BYTES = 1 << 30
 SAMPLE_BYTES = 1 << 23
@@ -136,40 +137,72 @@ def _open_text(path: Path) -> IO[str]:
     if len(sample) == SAMPLE_BYTES:
         # An even offset beside a line end splits no character, even in UTF-16.
         sample = sample[: (sample.rfind(b"\n") + 1) // 2 * 2]
-    match = from_bytes(sample, cp_exclusion=["ascii"]).best()
+    # A table is too unlike prose to be scored as language: that takes even UTF-8 for something
+    # else. With one byte to score, the first of the encodings that decodes the sample wins.
+    match = from_bytes(
+        sample, steps=1, chunk_size=1, threshold=10, cp_isolation=list(ENCODINGS)
+    ).best()
     if match is None:
-        raise UserError(f"{path} is not text. Export the table again as UTF-8.")
+        raise UserError(f"{path} is not text in a known encoding. Export the table again as UTF-8.")
     if match.encoding != "utf_8":
-        log.info("Reading %s as %s. If names look wrong, save it as UTF-8.", path, match.encoding)
+        log.warning(
+            "Reading %s as %s. If text looks wrong, save it as UTF-8.", path, match.encoding
+        )
     return opener(path, "rt", encoding="utf_8_sig" if match.encoding == "utf_8" else match.encoding)
 
 
 @contextmanager
-def _utf8_copy(path: Path) -> Iterator[tuple[IO[str], TextIO]]:
-    """The text of `path`, and a scratch file to write it to in the one form that Polars reads."""
+def _utf8_copy(path: Path) -> Iterator[tuple[IO[str], IO[str], IO[bytes]]]:
+    """The text of `path`, and a scratch file, as text and as bytes, for Polars to read."""
     with (
         _open_text(path) as text,
         scratch_file(path.stat().st_size) as file,
         io.TextIOWrapper(file, "utf-8", newline="") as copy,
     ):
-        yield text, copy
+        yield text, copy, file
 
 
 def _scan_json_lines(path: Path) -> pl.LazyFrame:
     import polars as pl
 
-    with _utf8_copy(path) as (text, copy):
-        shutil.copyfileobj(text, copy)
+    with _utf8_copy(path) as (text, copy, file):
+        for number, line in enumerate(text, 1):
+            # Python writes missing floats as NaN, which is not JSON.
+            copy.write(_strict_json(path, number, line) if "NaN" in line else line)
         copy.seek(0)
         # Polars keeps its own handle, so the copy lives as long as the scan.
-        return pl.scan_ndjson(copy.buffer, infer_schema_length=None)
+        table = pl.scan_ndjson(file, infer_schema_length=None)
+        try:
+            table.collect_schema()
+        except pl.exceptions.PolarsError:
+            copy.seek(0)  # Polars does not say which line is at fault.
+            for number, line in enumerate(copy, 1):
+                if line.strip():
+                    _strict_json(path, number, line)
+            raise
+        return table
+
+
+def _strict_json(path: Path, number: int, line: str) -> str:
+    try:
+        record = json.loads(
+            line, parse_constant=lambda word: None if word == "NaN" else float(word)
+        )
+        if isinstance(record, dict):
+            return json.dumps(record, allow_nan=False) + "\n"
+    except ValueError:
+        pass
+    raise UserError(
+        f"Line {number} of {path} is not a valid JSON object: {line.strip()[:200]!r}. "
+        "Write one whole object on each line, with finite numbers."
+    )
 
 
 def _scan_delimited(path: Path) -> pl.LazyFrame:
     import polars as pl
 
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
-    with _utf8_copy(path) as (text, copy):
+    with _utf8_copy(path) as (text, copy, file):
         head = list(islice(text, SAMPLE_ROWS))
         separator = find_separator(head)
         rows = split_lines(head, separator)
@@ -186,7 +219,7 @@ def _scan_delimited(path: Path) -> pl.LazyFrame:
         _copy_rows(path, enumerate(lines, layout.titles + 1), copy, separator, width, padded)
         copy.seek(0)
         table = pl.scan_csv(
-            copy.buffer,
+            file,
             has_header=False,
             separator=separator,
             schema=dict.fromkeys(column_names(layout.header, width), pl.String),
@@ -205,7 +238,10 @@ def _copy_rows(
 ) -> None:
     """Write strict CSV with `width` cells a row, which hand-edited files often are not."""
     writer = csv.writer(copy, delimiter=separator, lineterminator="\n")
+    blank = f"{separator} \t\n"
     for number, line in lines:
+        if not line.strip(blank):
+            continue
         if not padded and '"' not in line and line.count(separator) == width - 1:
             copy.write(line)
             continue
@@ -226,12 +262,14 @@ def _copy_rows(
                 f"Line {number} of {path} has {len(cells)} cells where the table has {width} "
                 f"columns. Put quotes round cells that hold {separator!r}, or mend the header."
             )
-        if separator == NO_SEPARATOR or not line.startswith("```"):
+        is_fence = line.startswith("```") and separator != NO_SEPARATOR
+        if not is_fence and any(cell.strip() for cell in cells):
             writer.writerow(cells[:width] + [""] * (width - len(cells)))
 
 
 def _read_excel(path: Path) -> pl.LazyFrame:
     import fastexcel
+    import polars as pl
 
     if path.stat().st_size > MAX_EXCEL_BYTES:
         raise UserError(f"{path} is over the 1 GB limit for workbooks. Save it as CSV or Parquet.")
@@ -245,14 +283,15 @@ def _read_excel(path: Path) -> pl.LazyFrame:
     else:
         raise _empty(path)
     if len(book.sheet_names) > 1:
-        log.info("Of the sheets %s, using %r.", listing(book.sheet_names), name)
+        sheets = listing(book.sheet_names)
+        log.warning("Of the sheets %s, using %r. To use another, move it first.", sheets, name)
     layout = find_layout(rows)
     # Read again below the header, so that numbers keep their type and all their digits.
     skipped = layout.titles + (layout.header is not None)
     sheet = book.load_sheet(name, header_row=None, skip_rows=skipped, schema_sample_rows=None)
     frame = sheet.to_polars()
     frame.columns = column_names(layout.header, frame.width)
-    return _tidy(path, frame.lazy(), layout)
+    return _tidy(path, frame.filter(pl.any_horizontal(_filled())).lazy(), layout)
 
 
 def _tidy(path: Path, table: pl.LazyFrame, layout: Layout) -> pl.LazyFrame:
@@ -260,13 +299,18 @@ def _tidy(path: Path, table: pl.LazyFrame, layout: Layout) -> pl.LazyFrame:
 
     if layout.titles:
         log.info("Passed over %d line(s) above the table in %s.", layout.titles, path)
-    filled = pl.all().cast(pl.String).str.strip_chars().ne("").fill_null(False)
     if layout.header is None:
         log.info("%s starts with numbers, so it has no header: using column_1 and so on.", path)
     # A column with a name may be empty on purpose, as labels are before labelling.
     named = {index for index, name in enumerate(layout.header or ()) if name}
     unnamed = [name for i, name in enumerate(table.collect_schema()) if i not in named]
     if unnamed:
-        used = table.select(pl.selectors.by_name(unnamed)).select(filled.any()).collect()
+        used = table.select(pl.selectors.by_name(unnamed)).select(_filled().any()).collect()
         table = table.drop(pl.selectors.by_name([name for name in unnamed if not used[name][0]]))
-    return table.filter(pl.any_horizontal(filled))
+    return table
+
+
+def _filled() -> pl.Expr:
+    import polars as pl
+
+    return pl.all().cast(pl.String).str.strip_chars().ne("").fill_null(False)
