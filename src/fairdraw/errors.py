@@ -1,5 +1,18 @@
 """The one error type for mistakes that a user can mend."""
 
+from collections.abc import Collection
+
 
 class UserError(Exception):
     """Bad input or options. The message names the cause and the remedy."""
+
+
+def require_between(option: str, value: float | None, lowest: float, highest: float) -> None:
+    """Refuse a given `value` outside the closed range, or NaN."""
+    if value is not None and not lowest <= value <= highest:
+        raise UserError(f"{option} must be from {lowest:,} to {highest:,}, not {value}.")
+
+
+def require_choice(option: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise UserError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")

@@ -6,8 +6,9 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 
-def cache_folder(name: str) -> Path:
+def cache_folder(name: str, create: bool = True) -> Path:
     """A subfolder of `$FAIRDRAW_CACHE`, or else of the user's cache folder."""
     folder = Path(os.environ.get("FAIRDRAW_CACHE") or user_cache_path("fairdraw"), name)
-    folder.mkdir(parents=True, exist_ok=True)
+    if create:
+        folder.mkdir(parents=True, exist_ok=True)
     return folder

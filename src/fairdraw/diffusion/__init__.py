@@ -1,0 +1,1 @@
+"""Diffusion models: train them, calibrate a solver to them, and sample from them."""

@@ -1,0 +1,156 @@
+"""The one sampling loop, and the solvers that need no fitting."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from fairdraw.diffusion.denoiser import Denoiser, Prediction
+from fairdraw.diffusion.schedule import Levels, Schedule
+
+# Fresh standard normal noise in the shape of the batch.
+DrawNoise = Callable[[], Tensor]
+
+_GAUSS_POINTS, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(16)
+
+
+class Solver(Protocol):
+    """Moves a batch down the noise levels `sigmas`, and from the last of them to no noise.
+
+    `history` is the solver's own memory of one batch.
+    """
+
+    @property
+    def sigmas(self) -> Levels: ...
+
+    def start(self, noise: Tensor, history: list[Tensor]) -> Tensor: ...
+
+    def step(
+        self, index: int, state: Tensor, seen: Prediction, history: list[Tensor], draw: DrawNoise
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    """One denoiser call: its level and input, its clean estimate, and where the solver went."""
+
+    sigma: float
+    state: Tensor
+    clean: Tensor
+    result: Tensor
+
+
+def _no_noise() -> Tensor:
+    raise TypeError("A stochastic solver needs a source of noise: pass `draw`.")
+
+
+def solve(
+    denoiser: Denoiser,
+    solver: Solver,
+    noise: Tensor,
+    condition: Tensor | None = None,
+    draw: DrawNoise = _no_noise,
+) -> Iterator[Step]:
+    """Turn standard normal `noise` into samples, which are the last step's `result`."""
+    history: list[Tensor] = []
+    state = solver.start(noise, history)
+    for index, sigma in enumerate(solver.sigmas.tolist()):
+        seen = denoiser(state, sigma, condition)
+        result = solver.step(index, state, seen, history, draw)
+        yield Step(sigma, state, seen.clean, result)
+        state = result
+
+
+@dataclass(frozen=True, eq=False)
+class _FromLastLevel:
+    sigmas: Levels
+
+    def start(self, noise: Tensor, history: list[Tensor]) -> Tensor:
+        return noise * math.hypot(1, self.sigmas[0])
+
+
+@dataclass(frozen=True, eq=False)
+class FirstOrder(_FromLastLevel):
+    """DDIM (Song et al., arXiv 2010.02502). With η = 1 it is ancestral DDPM.
+
+    DDPM's noise has the posterior's variance β̃, or with `large_variance` the forward step's β.
+    """
+
+    eta: float = 0.0
+    large_variance: bool = False
+
+    def step(
+        self, index: int, state: Tensor, seen: Prediction, history: list[Tensor], draw: DrawNoise
+    ) -> Tensor:
+        if index == len(self.sigmas) - 1:
+            return seen.clean
+        now, then = self.sigmas[index : index + 2].tolist()
+        variance = self.eta**2 * then**2 * (1 - (then / now) ** 2)
+        mean = seen.clean + math.sqrt(max(then**2 - variance, 0)) * seen.noise
+        if self.large_variance:
+            variance = (now**2 - then**2) * (1 + then**2) / (1 + now**2)
+        return mean + math.sqrt(variance) * draw() if variance else mean
+
+
+def integrate(
+    state: Tensor, now: float, then: float, nodes: Levels, estimates: Sequence[Tensor]
+) -> Tensor:
+    """Move `state` from level `now` to `then` along the probability-flow ODE.
+
+    Exact if the clean estimate is the polynomial in log σ through `estimates` at `nodes`.
+    """
+    span = math.log(now / then)
+    heights = (_GAUSS_POINTS + 1) * span / 2
+    powers = np.arange(len(nodes))[:, None]
+    moments = (heights**powers * np.exp(-heights)) @ _GAUSS_WEIGHTS * span / 2
+    weights = np.linalg.solve(np.log(nodes / then) ** powers, moments)
+    moved = state * (then / now)
+    for weight, estimate in zip(weights.tolist(), estimates, strict=True):
+        moved.add_(estimate, alpha=weight)
+    return moved
+
+
+@dataclass(frozen=True, eq=False)
+class Multistep(_FromLastLevel):
+    """An exponential Adams predictor-corrector, akin to UniPC (Zhao et al., arXiv 2302.04867).
+
+    Each new estimate first corrects the step that led to it, which costs no call. The history is
+    the corrected state, then the latest clean estimates.
+    """
+
+    order: int = 3
+
+    @classmethod
+    def spaced(
+        cls, schedule: Schedule, steps: int, dimensions: int, to_first_level: bool = False
+    ) -> "Multistep":
+        """With levels crowded where samples of this many dimensions take shape.
+
+        Few steps stop short of the schedule's first level, unless `to_first_level`.
+        """
+        first, last = schedule.sigmas[0], schedule.sigmas[-1]
+        centre = min(max(0.5, 2 * (dimensions / 3072) ** 0.25), last / 2)
+        top = min(last, 80 * centre)
+        bottom = first if to_first_level else max(first, 5.5 * centre / steps**2)
+        ends = np.arcsinh(np.log(np.array([top, bottom]) / centre) / 1.5)
+        sigmas = centre * np.exp(1.5 * np.sinh(np.linspace(ends[0], ends[1], steps)))
+        sigmas[0] = last
+        return cls(sigmas, order=2 if steps < 16 else 3)
+
+    def step(
+        self, index: int, state: Tensor, seen: Prediction, history: list[Tensor], draw: DrawNoise
+    ) -> Tensor:
+        sigmas, left = self.sigmas, len(self.sigmas) - 1 - index
+        if not left:
+            return seen.clean
+        estimates = [*history[1:], seen.clean]
+        nodes = sigmas[index + 1 - len(estimates) : index + 1]
+        if history:
+            state = integrate(history[0], sigmas[index - 1], sigmas[index], nodes, estimates)
+        # The last steps are the longest, and a high order would overshoot on them.
+        order = min(self.order, left)
+        history[:] = [state, *estimates[-order:]]
+        return integrate(state, sigmas[index], sigmas[index + 1], nodes[-order:], history[1:])

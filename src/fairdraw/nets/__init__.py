@@ -1,0 +1,1 @@
+"""Network definitions and their fast CPU kernels."""

@@ -1,0 +1,55 @@
+"""A residual network for vectors."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fairdraw.nets.embedding import TimeEmbedding, sinusoids
+
+WAVES = 64
+
+
+@dataclass(frozen=True)
+class MLPConfig:
+    dimensions: int
+    width: int
+    layers: int
+    num_class_embeds: int | None = None
+
+
+class _Layer(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.inner, self.context, self.outer = (nn.Linear(width, width) for _ in range(3))
+
+    def forward(self, hidden: Tensor, context: Tensor) -> Tensor:
+        inner = self.inner(self.norm(hidden)) + self.context(context)
+        return hidden + self.outer(functional.silu(inner))
+
+
+class MLP(nn.Module):
+    """(N×D vectors, N times or one for all, N classes or None) → N×D."""
+
+    def __init__(self, config: MLPConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.time_embedding = TimeEmbedding(WAVES, config.width)
+        if config.num_class_embeds:
+            self.class_embedding = nn.Embedding(config.num_class_embeds, config.width)
+        self.entry = nn.Linear(config.dimensions, config.width)
+        self.layers = nn.ModuleList(_Layer(config.width) for _ in range(config.layers))
+        self.exit = nn.Linear(config.width, config.dimensions)
+        # A direct path: the hidden layers may be too narrow to carry every coordinate's noise.
+        self.gain = nn.Linear(config.width, config.dimensions)
+
+    def forward(self, vectors: Tensor, times: Tensor, classes: Tensor | None = None) -> Tensor:
+        context = self.time_embedding(sinusoids(times, WAVES))
+        if classes is not None:
+            context = context + self.class_embedding(classes)
+        context = functional.silu(context)
+        hidden = self.entry(vectors)
+        for layer in self.layers:
+            hidden = layer(hidden, context)
+        return self.exit(hidden) + self.gain(context) * vectors

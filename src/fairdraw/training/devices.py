@@ -1,0 +1,21 @@
+"""Choosing where networks run."""
+
+import torch
+
+from fairdraw.errors import UserError
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The named device, or the best one present."""
+    best = torch.accelerator.current_accelerator(check_available=True)
+    if name is None or name == "auto":
+        return best or torch.device("cpu")
+    present = ["cpu"]
+    if best:
+        present += [
+            best.type,
+            *(f"{best.type}:{i}" for i in range(torch.accelerator.device_count())),
+        ]
+    if name.lower() not in present:
+        raise UserError(f"There is no device {name!r} here. Choose from: {', '.join(present)}.")
+    return torch.device(name.lower())

@@ -1,0 +1,43 @@
+"""What a training run sets out to do."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+_DECAYING_SHARE = 0.7
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run is planned in `steps` or in `seconds`; the other is None.
+
+    `batch_size` counts the examples of an optimiser step. They pass through the network
+    `micro_batch_size` at a time, which changes the memory needed and not the result.
+    """
+
+    steps: int | None
+    seconds: float | None
+    batch_size: int
+    micro_batch_size: int
+    optimiser: Literal["muon", "adamw"]
+    learning_rate: float
+    warmup_steps: int
+    seed: int
+    averaging_power: float = 12
+
+    def share_done(self, step: int, seconds: float) -> float:
+        if self.steps is not None:
+            return min(1, step / self.steps)
+        assert self.seconds is not None
+        return min(1, seconds / self.seconds)
+
+    def rate_factor(self, step: int, seconds: float) -> float:
+        """The learning rate rises, holds, and falls in a line to 0 at the end."""
+        left = 1 - self.share_done(step, seconds)
+        return min((step + 1) / self.warmup_steps, 1, left / _DECAYING_SHARE)
+
+    def averaging_weight(self, step: int) -> float:
+        """The weight of step `step` (from 1) in a power-law average (arXiv 2312.02696).
+
+        It forgets the initial weights at once, whatever the length of the run.
+        """
+        return 1 - (1 - 1 / step) ** (self.averaging_power + 1)
