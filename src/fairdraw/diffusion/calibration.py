@@ -106,7 +106,7 @@ def _in_batches(model: Model, guidance: float, effort: Effort, report: Report) -
 
 def calibrate(
     model: Model | Source,
-    steps: int | Sequence[int] = DEFAULT_STEPS,
+    steps: int | Sequence[int] | None = None,
     *,
     guidance: float | None = None,
     noises: int | None = None,
@@ -119,13 +119,14 @@ def calibrate(
 
     Args:
         model: A model, a run folder or a checkpoint's name.
-        steps: The numbers of network calls to fit for. They share the fine solutions.
+        steps: The numbers of network calls to fit for; by default 10. They share fine solutions.
         guidance: The guidance scale to fit for. By default, the model's.
         noises: How many noises to fit to. By default, what `calls` pays for.
         calls: The denoiser calls to spend on each step count. By default, about two minutes'
             worth on two cores.
         force: Fit again where a calibration is stored, instead of returning that one.
     """
+    steps = DEFAULT_STEPS if steps is None else steps
     counts = list(dict.fromkeys(steps)) if isinstance(steps, Sequence) else [steps]
     for count in counts:
         require_between("--steps", count, 1, MAX_STEPS)

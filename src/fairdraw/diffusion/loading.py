@@ -7,7 +7,7 @@ import torch
 
 from fairdraw.diffusion.checkpoints import load_checkpoint
 from fairdraw.diffusion.model import PRECISIONS, Model
-from fairdraw.errors import require_choice
+from fairdraw.errors import UserError, require_choice
 from fairdraw.training.devices import choose_device
 from fairdraw.training.run import Run
 
@@ -26,6 +26,8 @@ def load_model(source: Source, *, device: str | None = None, precision: str = "f
     place, run = choose_device(device), Run(Path(source).expanduser())
     if run.exists():
         description, average = run.read("average/")
+        if not description["step"]:
+            raise UserError(f"{source} has saved no training yet. Wait, or train with --resume.")
         with torch.device("meta"):
             model = Model.from_description(description)
         weights = {name: torch.tensor(array) for name, array in average.items()}

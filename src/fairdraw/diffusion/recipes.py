@@ -66,8 +66,10 @@ def describe_network(codec: Codec, classes: int, size: Size) -> dict[str, Any]:
         out_channels=channels,
         layers_per_block=size.layers,
         attention_head_dim=32,
+        attn_norm_num_groups=8,
         norm_num_groups=8,
         num_class_embeds=embeddings,
+        resnet_time_scale_shift="scale_shift",
     )
     return {"kind": "unet", "config": asdict(unet)}
 
@@ -121,7 +123,7 @@ def describe_model(
         raise UserError("There are over 100,000 classes. Check --labels, or pass --no-classes.")
     are_images = isinstance(codec, Pixels)
     # Larger images keep their layout up to higher noise.
-    median = 0.7 * (math.prod(codec.shape[1:]) / 1024) ** 0.25 if are_images else 0.5
+    median = 0.6 * (math.prod(codec.shape[1:]) / 1024) ** 0.25 if are_images else 0.5
     classic = recipe == "ddpm"
     schedule = (
         Schedule.linear(time_steps) if classic else Schedule.logistic(time_steps, median, 0.75)
@@ -144,18 +146,16 @@ def make_plan(
     device: torch.device,
     steps: int | None,
     seconds: float | None,
-    batch_size: int | None,
-    learning_rate: float | None,
     seed: int,
 ) -> Plan:
     batch, micro_batch = _batch_sizes(codec, device)
     return Plan(
         steps=steps,
         seconds=seconds,
-        batch_size=batch_size or batch,
+        batch_size=batch,
         micro_batch_size=micro_batch,
         optimiser="muon",
-        learning_rate=learning_rate or 0.01,
+        learning_rate=0.02,
         warmup_steps=40,
         seed=seed,
     )

@@ -83,7 +83,12 @@ def sample_batches(
 
 
 def _checked_noise(source: np.ndarray | Source, model: Model, count: int | None) -> np.ndarray:
-    noise = source if isinstance(source, np.ndarray) else read_array(Path(source).expanduser())
+    if isinstance(source, np.ndarray):
+        noise = source
+    elif (path := Path(source).expanduser()).is_file():
+        noise = read_array(path)
+    else:
+        raise UserError(f"There is no file {source}. Give --noise a .npy file.")
     shape = tuple(model.codec.data_shape)
     if noise.shape[1:] not in (shape, model.codec.shape) or noise.dtype.kind != "f":
         raise UserError(

@@ -29,7 +29,7 @@ class Schedule:
 
     @classmethod
     def from_betas(cls, betas: ArrayLike) -> "Schedule":
-        return cls.from_signal(np.cumprod(1 - np.asarray(betas, dtype=np.float64)))
+        return cls.from_signal(np.cumprod(1 - np.asarray(betas), dtype=np.float64))
 
     @classmethod
     def from_signal(cls, signal: Levels) -> "Schedule":

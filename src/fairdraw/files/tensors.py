@@ -32,15 +32,13 @@ class TensorFormat:
             except SafetensorError as error:
                 raise OSError(f"Cannot write {path}: {error}") from error
 
-    def read(
-        self, path: Path, prefix: str | None = ""
-    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The description, and the arrays whose names start with `prefix` (None: no arrays)."""
+    def read(self, path: Path, prefix: str = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The description, and the arrays whose names start with `prefix`."""
         try:
             with safe_open(path, "numpy") as file:
                 description = json.loads((file.metadata() or {}).get("fairdraw", "{}"))
-                names = [] if prefix is None else [n for n in file.keys() if n.startswith(prefix)]  # noqa: SIM118
-                arrays = {name.removeprefix(prefix or ""): file.get_tensor(name) for name in names}
+                names = (name for name in file.offset_keys() if name.startswith(prefix))
+                arrays = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
         except (SafetensorError, ValueError) as error:
             raise UserError(f"{path} is damaged ({error}). Restore or delete it.") from error
         if description.pop("format", None) != self.name:

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fairdraw.nets.mlp import MLP, MLPConfig
 from fairdraw.nets.unet import UNet, UNetConfig
 
 _LAST_LAYERS = ("conv2", "conv_out", "to_out.0", "outer", "exit", "gain")
+_FAST_SHARE = 0.375
 
 
 def build_network(description: Mapping[str, Any]) -> UNet | MLP:
@@ -21,4 +23,18 @@ def build_network(description: Mapping[str, Any]) -> UNet | MLP:
         if name.endswith(_LAST_LAYERS):
             for parameter in layer.parameters():
                 nn.init.zeros_(parameter)
+    _ignore_fast_waves(network.time_embedding.linear_1.weight)
     return network
+
+
+def _ignore_fast_waves(weight: Tensor) -> None:
+    """Keep the weights of the time embedding's fastest waves at 0.
+
+    A short run cannot learn to cancel them, and their jitter from one time step to the next slows
+    training and spoils multistep solvers.
+    """
+    half = weight.shape[1] // 2
+    slow = (torch.arange(2 * half) % half >= _FAST_SHARE * half).float()
+    with torch.no_grad():
+        weight.mul_(slow)
+    weight.register_hook(lambda gradient: gradient * slow.to(gradient))

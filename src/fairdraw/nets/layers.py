@@ -44,13 +44,18 @@ class Conv3x3(nn.Conv2d):
 
 
 class NormSiLU(nn.GroupNorm):
-    """Group normalisation, then SiLU."""
+    """Group normalisation, a scale and shift by the halves of `modulation` (N×2C), then SiLU."""
 
-    def forward(self, images: Tensor) -> Tensor:
-        kernels = _kernels_for(images, self.num_channels)
-        if kernels is None:
-            return functional.silu(super().forward(images))
-        return kernels.NormSiLU.apply(images, self.num_groups, self.weight, self.bias, self.eps)
+    def forward(self, images: Tensor, modulation: Tensor | None = None) -> Tensor:
+        weight, bias = self.weight[None], self.bias[None]
+        if modulation is not None:
+            scale, shift = modulation.chunk(2, 1)
+            weight, bias = weight.addcmul(weight, scale), (bias + shift).addcmul(bias, scale)
+        if kernels := _kernels_for(images, self.num_channels):
+            weight, bias = weight.expand(len(images), -1), bias.expand(len(images), -1)
+            return kernels.NormSiLU.apply(images, self.num_groups, weight, bias, self.eps)
+        normal = functional.group_norm(images, self.num_groups, eps=self.eps)
+        return functional.silu(bias[..., None, None].addcmul(normal, weight[..., None, None]))
 
 
 class PixelLinear(nn.Linear):

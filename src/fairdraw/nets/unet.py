@@ -18,14 +18,12 @@ from fairdraw.nets.layers import Conv3x3, NormSiLU, PixelLinear, attend
 # Options of `UNet2DModel` for which only these values are implemented here.
 _FIXED_OPTIONS = {
     "act_fn": "silu",
-    "attn_norm_num_groups": None,
     "center_input_sample": False,
     "class_embed_type": None,
     "downsample_type": "conv",
     "mid_block_scale_factor": 1,
     "mid_block_type": "UNetMidBlock2D",
     "num_train_timesteps": None,
-    "resnet_time_scale_shift": "default",
     "time_embedding_type": "positional",
     "upsample_type": "conv",
 }
@@ -47,6 +45,7 @@ class UNetConfig:
     layers_per_block: int = 2
     add_attention: bool = True
     attention_head_dim: int | None = 8
+    attn_norm_num_groups: int | None = None
     downsample_padding: int = 1
     dropout: float = 0.0
     flip_sin_to_cos: bool = True
@@ -54,11 +53,17 @@ class UNetConfig:
     norm_eps: float = 1e-5
     norm_num_groups: int = 32
     num_class_embeds: int | None = None
+    resnet_time_scale_shift: str = "default"
     time_embedding_dim: int | None = None
 
     @property
     def embedding_width(self) -> int:
         return self.time_embedding_dim or 4 * self.block_out_channels[0]
+
+    @property
+    def modulates(self) -> bool:
+        """Whether the time step scales and shifts activations, rather than only shifting them."""
+        return self.resnet_time_scale_shift == "scale_shift"
 
     @classmethod
     def from_diffusers(cls, config: Mapping[str, Any]) -> "UNetConfig | None":
@@ -85,22 +90,25 @@ class Residual(nn.Module):
         super().__init__()
         self.norm1 = NormSiLU(config.norm_num_groups, inputs, config.norm_eps)
         self.conv1 = Conv3x3(inputs, width)
-        self.time_emb_proj = nn.Linear(config.embedding_width, width)
+        self.modulates = config.modulates
+        self.time_emb_proj = nn.Linear(config.embedding_width, (1 + self.modulates) * width)
         self.norm2 = NormSiLU(config.norm_num_groups, width, config.norm_eps)
         self.dropout = nn.Dropout(config.dropout)
         self.conv2 = Conv3x3(width, width)
         self.conv_shortcut = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
 
     def forward(self, images: Tensor, context: Tensor) -> Tensor:
-        hidden = self.conv1(self.norm1(images), shift=self.time_emb_proj(context))
-        return self.conv2(self.dropout(self.norm2(hidden)), skip=self.conv_shortcut(images))
+        told = self.time_emb_proj(context)
+        shift, modulation = (None, told) if self.modulates else (told, None)
+        hidden = self.norm2(self.conv1(self.norm1(images), shift), modulation)
+        return self.conv2(self.dropout(hidden), skip=self.conv_shortcut(images))
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, config: UNetConfig) -> None:
+    def __init__(self, width: int, groups: int | None, config: UNetConfig) -> None:
         super().__init__()
         self.heads = width // (config.attention_head_dim or width)
-        self.group_norm = nn.GroupNorm(config.norm_num_groups, width, config.norm_eps)
+        self.group_norm = nn.GroupNorm(groups, width, config.norm_eps) if groups else nn.Identity()
         self.to_q, self.to_k, self.to_v = (PixelLinear(width, width) for _ in range(3))
         self.to_out = nn.Sequential(PixelLinear(width, width))
 
@@ -138,11 +146,13 @@ class Level(nn.Module):
     """The residual layers at one resolution. `UNet` adds the resampling that follows them."""
 
     def __init__(
-        self, inputs: Sequence[int], width: int, attentions: int, config: UNetConfig
+        self, inputs: Sequence[int], width: int, attends: bool, config: UNetConfig
     ) -> None:
         super().__init__()
         self.resnets = nn.ModuleList(Residual(each, width, config) for each in inputs)
-        self.attentions = nn.ModuleList(Attention(width, config) for _ in range(attentions))
+        self.attentions = nn.ModuleList(
+            Attention(width, config.norm_num_groups, config) for _ in inputs if attends
+        )
         self.downsamplers, self.upsamplers = nn.ModuleList(), nn.ModuleList()
 
     def forward(self, layer: int, images: Tensor, context: Tensor) -> Tensor:
@@ -166,18 +176,22 @@ class UNet(nn.Module):
         self.down_blocks = nn.ModuleList()
         for width, kind in zip(widths, config.down_block_types, strict=True):
             inputs = [skips[-1]] + [width] * (layers - 1)
-            level = Level(inputs, width, layers * kind.startswith("Attn"), config)
+            level = Level(inputs, width, kind.startswith("Attn"), config)
             self.down_blocks.append(level)
             if len(self.down_blocks) < len(widths):
                 level.downsamplers.append(Downsample(width, config.downsample_padding))
             skips += [width] * (layers + len(level.downsamplers))
 
         below = widths[-1]
-        self.mid_block = Level([below, below], below, config.add_attention, config)
+        self.mid_block = Level([below, below], below, False, config)
+        if config.add_attention:
+            usual_groups = None if config.modulates else config.norm_num_groups
+            groups = config.attn_norm_num_groups or usual_groups
+            self.mid_block.attentions.append(Attention(below, groups, config))
         self.up_blocks = nn.ModuleList()
         for width, kind in zip(reversed(widths), config.up_block_types, strict=True):
             inputs = [each + skips.pop() for each in [below] + [width] * layers]
-            level = Level(inputs, width, len(inputs) * kind.startswith("Attn"), config)
+            level = Level(inputs, width, kind.startswith("Attn"), config)
             self.up_blocks.append(level)
             if skips:
                 level.upsamplers.append(Upsample(width))

@@ -1,9 +1,8 @@
 """The run folder: one checkpoint that holds everything, and views of it for people."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,33 +37,61 @@ class Run:
     def exists(self) -> bool:
         return self.checkpoint.is_file()
 
+    def is_inside(self, folder: Path) -> bool:
+        return self.folder.resolve().is_relative_to(folder.resolve())
+
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the folder's only trainer. The system frees the lock if the process dies."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def claimed(self, resume: bool, force: bool) -> Iterator[None]:
+        """Be the folder's only trainer, if it may be used. A process that dies frees its claim."""
+        folder = self.folder
+        if folder.is_file():
+            raise UserError(f"{folder} is a file, and a run is a folder. Choose another --out.")
+        if resume and not self.exists():
+            raise UserError(
+                f"There is no run to resume in {folder}. Check --out, or drop --resume."
+            )
+        if not (self.exists() or force) and any(folder.glob("[!.]*")):
+            raise UserError(f"{folder} is not empty. Choose another --out, or pass --force.")
+        is_new, lock = not folder.exists(), folder / ".lock"
+        folder.mkdir(parents=True, exist_ok=True)
         try:
-            held = FileLock(self.folder / ".lock").acquire(blocking=False)
+            held = FileLock(lock).acquire(blocking=False)
         except Timeout as error:
             raise UserError(
-                f"Another process is training in {self.folder}. Stop it, or choose another --out."
+                f"Another process is training in {folder}. Stop it, or choose another --out."
             ) from error
-        with held:
-            remove_leftovers(self.folder)
-            yield
+        try:
+            with held:
+                if self.exists() and not (resume or force):
+                    raise UserError(
+                        f"{folder} holds a run. Pass --resume to continue or --force to replace it."
+                    )
+                remove_leftovers(folder)
+                yield
+        finally:
+            if is_new and not self.exists():
+                lock.unlink(missing_ok=True)
+                with suppress(OSError):
+                    folder.rmdir()
 
-    def read(self, prefix: str | None = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def read(self, prefix: str = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The run's description, and the part of the trainer's state under `prefix`."""
         return RUN_FORMAT.read(self.checkpoint, prefix)
 
+    def preview_path(self, step: int) -> Path:
+        return self.previews / f"step-{step:07}.png"
+
     def save(self, description: Mapping[str, Any], state: Mapping[str, np.ndarray]) -> None:
-        RUN_FORMAT.write(self.checkpoint, description, state)
+        """Replace the checkpoint, and delete what belonged to the weights that it held."""
+        step = len(state["losses"])
+        RUN_FORMAT.write(self.checkpoint, {**description, "step": step}, state)
+        later = (
+            each for each in self.previews.glob("step-*.png") if each > self.preview_path(step)
+        )
+        for stale in (*later, *self.calibrations.glob("*.safetensors")):
+            stale.unlink()
         with atomic_path(self.folder / "plan.json") as staged:
             readable = {key: description[key] for key in ("method", "plan", "data", "network")}
             staged.write_text(json.dumps(readable, indent=2) + "\n")
         with atomic_path(self.folder / "loss.png") as staged:
             save_loss_curve(staged, state["losses"])
-
-    def drop_derived(self) -> None:
-        """Delete what an earlier run here made from its weights."""
-        for folder in (self.previews, self.calibrations):
-            shutil.rmtree(folder, ignore_errors=True)

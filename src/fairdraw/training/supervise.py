@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +56,10 @@ def supervise(
 
     Raises KeyboardInterrupt, once the current step is saved, if asked to stop.
     """
-    description = {**description, "plan": asdict(trainer.plan)}
     saved_seconds, saved_share = trainer.seconds, 0.0
     with _stop_requests() as stop:
+        if not trainer.step:
+            run.save(description, trainer.state())  # from here on, any kill can be resumed
         for update in trainer.updates():
             note = f"step {update.step}, loss {recent_loss(trainer.losses):.4f}"
             report(Progress("Training", update.share_done, note))
@@ -70,9 +70,10 @@ def supervise(
             if due or update.share_done == 1 or stop.is_set():
                 run.save(description, trainer.state())
                 saved_seconds, saved_share = update.seconds, update.share_done
-                if not stop.is_set():
-                    preview(run.previews / f"step-{update.step:07}.png")
                 if stop.is_set():
                     raise KeyboardInterrupt(
                         f"Saved step {update.step} in {run.folder}. Continue with --resume."
                     )
+                preview(run.preview_path(update.step))
+        if stop.is_set():
+            raise KeyboardInterrupt(f"Training is complete and saved in {run.folder}.")

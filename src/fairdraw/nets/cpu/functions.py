@@ -101,7 +101,7 @@ class Convolution(torch.autograd.Function):
 
 
 class NormSiLU(torch.autograd.Function):
-    """Group normalisation, then SiLU."""
+    """Group normalisation with an N×C weight and bias, then SiLU."""
 
     @staticmethod
     def forward(
@@ -125,7 +125,7 @@ class NormSiLU(torch.autograd.Function):
         normalisation.backward(
             _pixels(images), _pixels(gradient), ctx.groups, *affine, _pixels(out)
         )
-        of_bias, of_weight = per_image.sum(0)
+        of_bias, of_weight = per_image.unbind(1)
         return out, None, of_weight, of_bias, None
 
 

@@ -26,15 +26,16 @@ def forward(
     images: Floats,
     groups: int,
     epsilon: float,
-    weight: Floats,
-    bias: Floats,
+    weights: Floats,
+    biases: Floats,
     moments: Floats,
     out: Floats,
 ) -> None:
-    """`moments` (N×2×C) receives each channel's group mean and reciprocal deviation."""
+    """`weights` and `biases` are N×C. `moments` (N×2×C) receives means and inverse deviations."""
     count, height, width, channels = images.shape
     for image in prange(count):
         start = image * height * width * channels
+        weight, bias = weights[image], biases[image]
         # Float32 sums along a row, float64 across rows: large images lose no digits.
         row_sums, sums = np.empty((2, channels), np.float32), np.zeros((2, channels))
         for y in range(height):
@@ -65,8 +66,8 @@ def backward(
     images: Floats,
     gradient: Floats,
     groups: int,
-    weight: Floats,
-    bias: Floats,
+    weights: Floats,
+    biases: Floats,
     moments: Floats,
     affine: Floats,
     out: Floats,
@@ -75,6 +76,7 @@ def backward(
     count, height, width, channels = images.shape
     for image in prange(count):
         start = image * height * width * channels
+        weight, bias = weights[image], biases[image]
         pixels = range(start, start + height * width * channels, channels)
         mean, spread, sums = moments[image, 0], moments[image, 1], affine[image]
         for at in pixels:

@@ -1,0 +1,1 @@
+"""The `fairdraw` command. It parses and prints, and imports the rest on demand."""

@@ -1,0 +1,19 @@
+"""Options that mean the same in every command."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+ModelName = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", help="A run folder, or a diffusers DDPM checkpoint's folder or hub name."
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print each result as a line of JSON.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: the best present.")]
+Force = Annotated[bool, Option("--force", help="Replace existing output.")]
+Guidance = Annotated[
+    float | None, Option(help="Classifier-free guidance scale; 1 is none. Default: the model's.")
+]
+Precision = Annotated[str, Option(help="float32, or for a GPU float16 or bfloat16.")]

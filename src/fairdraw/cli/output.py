@@ -1,0 +1,57 @@
+"""Results on stdout, progress on stderr."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fairdraw.progress import Progress, Report
+
+_LOG_INTERVAL_SECONDS = 30
+
+
+def show(as_json: bool, fields: Mapping[str, Any], sentence: str) -> None:
+    print(json.dumps(fields, default=str) if as_json else sentence)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Report]:
+    """A bar with the time left on a terminal; in a log, a line now and then."""
+    from rich import console, progress
+
+    terminal = console.Console(stderr=True)
+    bar = progress.Progress(
+        "{task.description}",
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        "left  {task.fields[note]}",
+        console=terminal,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not terminal.is_terminal,
+    )
+    logged = time.monotonic()
+
+    def report(now: Progress) -> None:
+        nonlocal logged
+        if not bar.tasks or bar.tasks[0].description != now.task:
+            for finished in bar.task_ids:
+                bar.remove_task(finished)
+            bar.add_task(now.task, total=1, note="")
+        task = bar.tasks[0]
+        bar.update(task.id, completed=now.done, note=now.note)
+        if bar.disable and time.monotonic() - logged > _LOG_INTERVAL_SECONDS:
+            logged = time.monotonic()
+            left = f"{task.time_remaining or 0:.0f} s left"
+            print(f"{now.task}: {now.done:.0%}, {left}. {now.note}", file=sys.stderr)
+
+    try:
+        with bar:
+            yield report
+    except KeyboardInterrupt as stop:
+        print(f"Stopped. {stop}", file=sys.stderr)
+        raise
