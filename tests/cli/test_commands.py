@@ -85,4 +85,4 @@ def test_a_mistake_ends_with_status_2(arguments, message):
 
 def test_the_demo_writes_a_grid(tmp_path):
     (result,) = results("demo", "--out", tmp_path, "--minutes", 0.05)
-    assert Image.open(result["grid"]).size == (498, 498)
+    assert Image.open(result["grid"]).size == (570, 570)

@@ -47,7 +47,7 @@ def test_the_trajectory_runs_from_noise_to_the_sample(model, tmp_path):
     values = sample(model, trajectory=tmp_path / "strip.png", **options).samples.values
     sample(model, trajectory=tmp_path / "film.gif", **options)
     strip = np.array(Image.open(tmp_path / "strip.png")) / 127.5 - 1
-    assert strip.shape == (4 * 56 - 2, 6 * 44 - 2, 3)
+    assert strip.shape == (4 * 64 - 10, 6 * 52 - 10, 3)
     assert abs(strip[:54, :42].mean()) < 0.2
     np.testing.assert_allclose(strip[-54::6, -42::6].transpose(2, 0, 1), values[1], atol=1 / 254)
     assert Image.open(tmp_path / "film.gif").n_frames == 6

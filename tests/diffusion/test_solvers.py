@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 from fairdraw.diffusion.denoiser import NetworkDenoiser, Prediction, TwoPeaks, clipped, guided
-from fairdraw.diffusion.fitting import Solutions, Spacing, fit_solver
+from fairdraw.diffusion.fitting import Solutions, fit_solver, search_levels
 from fairdraw.diffusion.randomness import Draws
 from fairdraw.diffusion.schedule import Schedule
 from fairdraw.diffusion.solvers import FirstOrder, Multistep, solve
@@ -49,7 +49,7 @@ def run(solver, denoiser=None, noise=None, keep_noise=True):
 def calibrated(steps):
     noise = Draws(1, range(4000)).normal([1])
     fine = Solutions.trace(TwoPeaks(), Multistep.spaced(LINEAR, 100, 1, True), noise, None)
-    return fit_solver(TwoPeaks(), fine, Spacing().sigmas(fine, steps))[0]
+    return fit_solver(TwoPeaks(), fine, search_levels(TwoPeaks(), fine, LINEAR, steps, 13))[0]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_the_corrector_adds_an_order_of_convergence(order):
         *_, last = solve(TwoPeaks(), Multistep(np.geomspace(10, 0.01, steps), order), noise)
         return np.abs(last.state.flatten().numpy() - exact).max()
 
-    assert math.log2(error(100) / error(200)) > order + 0.7
+    assert math.log2(error(400) / error(800)) > order + 0.7
 
 
 @given(st.sampled_from(SCHEDULES), st.integers(1, 200) | st.sampled_from([999, 1000]))

@@ -60,13 +60,30 @@ class Fitting(Calibrated):
 
     def _mix(self, history: list[Tensor]) -> Tensor:
         row, terms = len(history) - 2, len(history)
-        columns = [*history, self.spectrum.analyse(self.targets[row])]
+        target = self.spectrum.analyse(self.targets[row])
+        products = []
         for band in range(self.weights.shape[2]):
             inside = self.bands == band
-            table = torch.stack([each[:, inside].flatten() for each in columns]).cpu().double()
-            products = table[:terms] @ table.T
-            gram, moments = products[:, :terms], products[:, terms]
-            # Successive estimates are nearly collinear; a slight ridge keeps the weights small.
-            ridge = torch.diag(1e-8 * gram.diagonal() + 1e-12)
-            self.weights[row, :terms, band] = torch.linalg.solve(gram + ridge, moments).float()
+            table = torch.stack([each[:, inside] for each in [*history, target]], 1).cpu().double()
+            products.append(table @ table.mT)
+        self.weights[row, :terms] = _least_distances(torch.stack(products)).T.float()
         return super()._mix(history)
+
+
+def _least_distances(products: Tensor) -> Tensor:
+    """Each band's weights for the least mean distance, by reweighted least squares.
+
+    Plain squares would let the few samples that fall into another basin decide the fit.
+    `products` is bands × N × K × K: each sample's inner products of the terms and, last, the target.
+    """
+    trust = torch.ones(products.shape[1], dtype=products.dtype)
+    for _ in range(3):
+        sums = torch.einsum("n,bnij->bij", trust / trust.mean(), products)
+        gram, moments = sums[:, :-1, :-1], sums[:, :-1, -1]
+        # Successive estimates are nearly collinear; a slight ridge keeps the weights small.
+        ridge = torch.diag_embed(1e-9 * gram.diagonal(dim1=1, dim2=2) + 1e-12)
+        weights = torch.linalg.solve(gram + ridge, moments)
+        residual = torch.nn.functional.pad(weights, (0, 1), value=-1)
+        distances = torch.einsum("bi,bnij,bj->n", residual, products, residual).clamp(min=1e-20).sqrt()
+        trust = 1 / distances.clamp(min=distances.median())
+    return weights

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fairdraw.diffusion.calibration_store import Calibration, CalibrationStore
 from fairdraw.diffusion.denoiser import Denoiser, Prediction
-from fairdraw.diffusion.fitting import MOST_TRIALS, Solutions, fit_solver, search_spacing
+from fairdraw.diffusion.fitting import MOST_TRIALS, Solutions, fit_solver, search_levels
 from fairdraw.diffusion.loading import Source, as_model
 from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.randomness import MAX_SEED, Draws
@@ -174,10 +174,9 @@ def _fit(
 
     results = {}
     for steps in effort.steps:
-        spacing = search_spacing(
-            denoiser, fitted.part(slice(effort.trial_noises)), steps, effort.trials
-        )
-        solver, _ = fit_solver(denoiser, fitted, spacing.sigmas(fitted, steps))
+        tried = fitted.part(slice(effort.trial_noises))
+        sigmas = search_levels(denoiser, tried, model.schedule, steps, effort.trials)
+        solver, _ = fit_solver(denoiser, fitted, sigmas)
         errors = unseen.errors(denoiser, solver)
         plain = unseen.errors(denoiser, Multistep.spaced(model.schedule, steps, model.dimensions))
         results[steps] = Calibration(

@@ -1,7 +1,7 @@
 """Fitting the calibrated solver to fine solutions of a denoiser's own ODE."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from fairdraw.diffusion.bands import Spectrum, default_bands
 from fairdraw.diffusion.calibrated import Calibrated, Fitting
 from fairdraw.diffusion.denoiser import Denoiser
-from fairdraw.diffusion.schedule import Levels
+from fairdraw.diffusion.schedule import Levels, Schedule
 from fairdraw.diffusion.solvers import Solver, integrate, solve
 
 
@@ -48,43 +48,17 @@ class Solutions:
         nodes, estimates = self.sigmas[near], list(self.estimates[near])
         return integrate(self.states[above], self.sigmas[above], sigma, nodes, estimates)
 
-    def undecided(self) -> Levels:
-        """How much of the samples' spread is still open at each level: from 1, falling to 0.
-
-        Covariance with the final sample ignores the network's errors at high noise.
-        """
-        final = (self.samples - self.samples.mean(0)).flatten()
-        settled = np.array([float(each.flatten() @ final) for each in self.estimates])
-        spread = np.sqrt(np.minimum.accumulate(settled[-1] - settled).clip(min=0))
-        # The slope keeps it strictly falling, so that it can be inverted.
-        spread = spread + (1e-3 * spread[0] + 1e-12) * np.linspace(1, 0, len(spread))
-        return spread / spread[0]
-
     def errors(self, denoiser: Denoiser, solver: Solver) -> Tensor:
         """Each sample's root-mean-square distance from its fine solution."""
         (last,) = deque(solve(denoiser, solver, self.noise, self.condition), maxlen=1)
         return (last.result - self.samples).flatten(1).square().mean(1).sqrt()
 
 
-@dataclass(frozen=True)
-class Spacing:
-    """Calls at even steps of `undecided ** (1 / power)`, `lead` and `tail` steps from its ends."""
-
-    lead: float = 0.4
-    tail: float = 1.1
-    power: float = 1.15
-
-    def sigmas(self, solutions: Solutions, steps: int) -> Levels:
-        shares = (np.arange(steps)[::-1] + self.tail) / (steps - 1 + self.tail + self.lead)
-        logs = np.interp(-(shares**self.power), -solutions.undecided(), np.log(solutions.sigmas))
-        return np.exp(logs)
-
-
-# A coordinate search tries each change in turn on the best spacing so far.
-_CHANGES = [
-    ("lead", 0.25), ("power", 1.2), ("tail", 0.7), ("lead", 0), ("power", 1 / 1.2), ("tail", 1.4),
-    ("lead", 2), ("power", 1.2), ("tail", 0.7), ("power", 1.1), ("tail", 1.2), ("power", 1 / 1.1),
-]  # fmt: skip
+# A coordinate search scales the top, centre and bottom level by each of these in turn.
+_CHANGES = np.array([
+    (1, 1, 0.65), (2, 1, 1), (1, 0.7, 1), (0.6, 1, 1), (1, 1, 0.65), (1, 1.4, 1),
+    (1, 1, 1.4), (3, 1, 1), (1, 0.7, 1), (0.7, 1, 1), (1, 1, 0.75), (1, 1.3, 1),
+])  # fmt: skip
 MOST_TRIALS = len(_CHANGES) + 1
 
 
@@ -102,18 +76,19 @@ def fit_solver(
     return Calibrated(*parts), error
 
 
-def search_spacing(denoiser: Denoiser, solutions: Solutions, steps: int, trials: int) -> Spacing:
-    """The best of `trials` spacings, each judged by a real fit."""
+def search_levels(
+    denoiser: Denoiser, solutions: Solutions, schedule: Schedule, steps: int, trials: int
+) -> Levels:
+    """The best of `trials` placings of the calls, each judged by a real fit."""
 
-    def error(spacing: Spacing) -> float:
-        return fit_solver(denoiser, solutions, spacing.sigmas(solutions, steps))[1]
+    def error(landmarks: Levels) -> float:
+        return fit_solver(denoiser, solutions, schedule.crowded(steps, *landmarks))[1]
 
-    best = Spacing()
-    if trials < 2:
-        return best
-    least = error(best)
-    for name, factor in _CHANGES[: trials - 1]:
-        candidate = replace(best, **{name: getattr(best, name) * factor})
-        if (found := error(candidate)) < least:
-            best, least = candidate, found
-    return best
+    centre = schedule.busiest_level(solutions.noise[0].numel())
+    best = centre * np.array([2 * steps, 1, 1.6 / steps**1.5])
+    if trials > 1:
+        least = error(best)
+        for change in _CHANGES[: trials - 1]:
+            if (found := error(best * change)) < least:
+                best, least = best * change, found
+    return schedule.crowded(steps, *best)

@@ -83,7 +83,7 @@ class Model:
     def batch_size(self) -> int:
         """Samples per pass: enough to share the weights' traffic, few enough to stay in cache."""
         if isinstance(self.codec, Pixels):
-            pixels = 16_384 if self.device.type == "cpu" else 262_144
+            pixels = 32_768 if self.device.type == "cpu" else 262_144
             return max(1, pixels // math.prod(self.codec.shape[1:]))
         return max(1, min(4096, 2**20 // self.dimensions))
 

@@ -69,6 +69,18 @@ class Schedule:
         """The falling levels of `steps` evenly spaced time steps, from the last one."""
         return self.sigmas[np.round(len(self) * np.arange(steps, 0, -1) / steps).astype(int) - 1]
 
+    def busiest_level(self, dimensions: int) -> float:
+        """About where samples take shape: at higher noise for larger ones."""
+        guess = max(0.5, 2 * (dimensions / 3072) ** 0.25)
+        return float(np.clip(guess, *np.quantile(self.sigmas, [0.1, 0.9])))
+
+    def crowded(self, steps: int, top: float, centre: float, bottom: float) -> Levels:
+        """Levels that fall from `top` to `bottom`, within the schedule, closest around `centre`."""
+        top = min(top, self.sigmas[-1])
+        ends = np.array([top, max(min(bottom, top / 2), self.sigmas[0])])
+        first, last = np.arcsinh(np.log(ends / centre) / 1.5)
+        return centre * np.exp(1.5 * np.sinh(np.linspace(first, last, steps)))
+
     def scales(self, times: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         """√ᾱ and √(1 − ᾱ) at N whole time steps, shaped to multiply the N examples of `like`."""
         sigma = torch.from_numpy(self.sigmas)[times.cpu()].reshape(-1, *[1] * (like.ndim - 1))

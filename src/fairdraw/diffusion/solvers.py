@@ -131,13 +131,10 @@ class Multistep(_FromLastLevel):
 
         Few steps stop short of the schedule's first level, unless `to_first_level`.
         """
-        first, last = schedule.sigmas[0], schedule.sigmas[-1]
-        centre = min(max(0.5, 2 * (dimensions / 3072) ** 0.25), last / 2)
-        top = min(last, 80 * centre)
-        bottom = first if to_first_level else max(first, 5.5 * centre / steps**2)
-        ends = np.arcsinh(np.log(np.array([top, bottom]) / centre) / 1.5)
-        sigmas = centre * np.exp(1.5 * np.sinh(np.linspace(ends[0], ends[1], steps)))
-        sigmas[0] = last
+        centre = schedule.busiest_level(dimensions)
+        bottom = 0 if to_first_level else 5.5 * centre / steps**2
+        sigmas = schedule.crowded(steps, 80 * centre, centre, bottom)
+        sigmas[0] = schedule.sigmas[-1]
         return cls(sigmas, order=2 if steps < 16 else 3)
 
     def step(

@@ -11,7 +11,7 @@ from PIL import Image
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_GAP = 2
+_SMALLEST_GAP = 2
 _SMALLEST_TILE = 48
 
 
@@ -31,13 +31,13 @@ def grid(images: Sequence[np.ndarray] | np.ndarray, columns: int | None = None) 
     first = to_picture(images[0])
     zoom = math.ceil(_SMALLEST_TILE / max(first.size)) if len(images) <= 400 else 1
     width, height = first.width * zoom, first.height * zoom
-    rows = math.ceil(len(images) / columns)
-    size = (columns * (width + _GAP) - _GAP, rows * (height + _GAP) - _GAP)
+    rows, gap = math.ceil(len(images) / columns), max(_SMALLEST_GAP, 2 * zoom - 2)
+    size = (columns * (width + gap) - gap, rows * (height + gap) - gap)
     sheet = Image.new(first.mode, size, "white")
     for index, image in enumerate(images):
         row, column = divmod(index, columns)
         tile = to_picture(image).resize((width, height), Image.Resampling.NEAREST)
-        sheet.paste(tile, (column * (width + _GAP), row * (height + _GAP)))
+        sheet.paste(tile, (column * (width + gap), row * (height + gap)))
     return sheet
 
 

@@ -1,0 +1,104 @@
+"""diffusers at its best settings, and the verdict line that all benchmarks print."""
+
+import math
+import time
+
+import numpy as np
+import torch
+from diffusers import (
+    DDIMScheduler,
+    DDPMPipeline,
+    DDPMScheduler,
+    DEISMultistepScheduler,
+    DPMSolverMultistepScheduler,
+    DPMSolverSinglestepScheduler,
+    UNet2DModel,
+    UniPCMultistepScheduler,
+)
+from diffusers.training_utils import EMAModel
+
+HAS_BF16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def verdict(target, measured, met):
+    print(f"{'met ' if met else 'MISS'}  {target}: {measured}", flush=True)
+
+
+def scheduler_candidates():
+    """Name → (class, options), for the deterministic schedulers that call once per step."""
+    spacings = {
+        "linspace": {"timestep_spacing": "linspace"},
+        "karras": {"use_karras_sigmas": True},
+        "exponential": {"use_exponential_sigmas": True},
+        "beta": {"use_beta_sigmas": True},
+    }
+    families = {
+        "UniPC-2": (UniPCMultistepScheduler, {"solver_order": 2}),
+        "UniPC-3": (UniPCMultistepScheduler, {"solver_order": 3}),
+        "UniPC-3 bh1": (UniPCMultistepScheduler, {"solver_order": 3, "solver_type": "bh1", "final_sigmas_type": "sigma_min"}),
+        "DPM++-2M": (DPMSolverMultistepScheduler, {"solver_order": 2}),
+        "DPM++-3M": (DPMSolverMultistepScheduler, {"solver_order": 3}),
+        "DPM++-2S": (DPMSolverSinglestepScheduler, {"solver_order": 2, "lower_order_final": True}),
+        "DEIS-3": (DEISMultistepScheduler, {"solver_order": 3}),
+    }
+    candidates = {"DDIM trailing": (DDIMScheduler, {"timestep_spacing": "trailing", "clip_sample": False})}
+    for family, (kind, options) in families.items():
+        for spacing, more in spacings.items():
+            candidates[f"{family} {spacing}"] = (kind, options | more)
+    return candidates
+
+
+@torch.no_grad()
+def run_scheduler(network, scheduler, steps, noise, generator=None):
+    """The loop of diffusers' pipelines, with the state kept in float32."""
+    scheduler.set_timesteps(steps)
+    state = noise * scheduler.init_noise_sigma
+    options = {} if generator is None else {"generator": generator}
+    for step in scheduler.timesteps:
+        output = network(state, step.float()[None]).float()
+        state = scheduler.step(output, step, state, **options).prev_sample
+    return state.clamp(-1, 1)
+
+
+def stock_network(unet, dtype, compiled):
+    """`unet` in channels-last `dtype`, compiled with frozen weights if asked."""
+    unet = unet.to(memory_format=torch.channels_last).to(dtype).eval()
+    forward = torch.compile(unet, dynamic=False, options={"freezing": True}) if compiled else unet
+    return lambda state, step: forward(state.to(dtype, memory_format=torch.channels_last), step).sample
+
+
+def train_with_diffusers(images, config, seconds, learning_rate, batch_size, compiled):
+    """The recipe of diffusers' `train_unconditional.py`, with its cosine decay run on the clock.
+
+    It gets bf16 where the processor has it, channels-last tensors, fused AdamW and data in
+    memory. Compiling is not counted. Returns the pipeline with averaged weights, and its steps.
+    """
+    torch.manual_seed(0)
+    unet = UNet2DModel(**config).to(memory_format=torch.channels_last)
+    forward = torch.compile(unet, dynamic=False) if compiled else unet
+    scheduler = DDPMScheduler()
+    optimiser = torch.optim.AdamW(unet.parameters(), betas=(0.95, 0.999), weight_decay=1e-6, fused=True)
+    average = EMAModel(unet.parameters(), use_ema_warmup=True, power=0.75, foreach=True)
+    data = torch.tensor(np.array(images)) / 127.5 - 1
+
+    def backward(clean):
+        noise, times = torch.randn_like(clean), torch.randint(1000, [len(clean)])
+        with torch.autocast("cpu", enabled=HAS_BF16):
+            output = forward(scheduler.add_noise(clean, noise, times), times).sample
+        optimiser.zero_grad()
+        torch.nn.functional.mse_loss(output.float(), noise).backward()
+
+    backward(data[:batch_size])
+    started, steps = time.monotonic(), 0
+    while True:
+        for rows in torch.randperm(len(data)).split(batch_size)[: len(data) // batch_size]:
+            if (share := (time.monotonic() - started) / seconds) >= 1:
+                average.copy_to(unet.parameters())
+                return DDPMPipeline(unet.to(memory_format=torch.contiguous_format), scheduler), steps
+            steps += 1
+            factor = min(steps / 500, (1 + math.cos(math.pi * share)) / 2)
+            optimiser.param_groups[0]["lr"] = learning_rate * factor
+            backward(data[rows])
+            torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
+            optimiser.step()
+            average.step(unet.parameters())
