@@ -35,13 +35,18 @@ def scheduler_candidates():
     families = {
         "UniPC-2": (UniPCMultistepScheduler, {"solver_order": 2}),
         "UniPC-3": (UniPCMultistepScheduler, {"solver_order": 3}),
-        "UniPC-3 bh1": (UniPCMultistepScheduler, {"solver_order": 3, "solver_type": "bh1", "final_sigmas_type": "sigma_min"}),
+        "UniPC-3 bh1": (
+            UniPCMultistepScheduler,
+            {"solver_order": 3, "solver_type": "bh1", "final_sigmas_type": "sigma_min"},
+        ),
         "DPM++-2M": (DPMSolverMultistepScheduler, {"solver_order": 2}),
         "DPM++-3M": (DPMSolverMultistepScheduler, {"solver_order": 3}),
         "DPM++-2S": (DPMSolverSinglestepScheduler, {"solver_order": 2, "lower_order_final": True}),
         "DEIS-3": (DEISMultistepScheduler, {"solver_order": 3}),
     }
-    candidates = {"DDIM trailing": (DDIMScheduler, {"timestep_spacing": "trailing", "clip_sample": False})}
+    candidates = {
+        "DDIM trailing": (DDIMScheduler, {"timestep_spacing": "trailing", "clip_sample": False})
+    }
     for family, (kind, options) in families.items():
         for spacing, more in spacings.items():
             candidates[f"{family} {spacing}"] = (kind, options | more)
@@ -64,7 +69,9 @@ def stock_network(unet, dtype, compiled):
     """`unet` in channels-last `dtype`, compiled with frozen weights if asked."""
     unet = unet.to(memory_format=torch.channels_last).to(dtype).eval()
     forward = torch.compile(unet, dynamic=False, options={"freezing": True}) if compiled else unet
-    return lambda state, step: forward(state.to(dtype, memory_format=torch.channels_last), step).sample
+    return lambda state, step: (
+        forward(state.to(dtype, memory_format=torch.channels_last), step).sample
+    )
 
 
 def train_with_diffusers(images, config, seconds, learning_rate, batch_size, compiled):
@@ -77,7 +84,9 @@ def train_with_diffusers(images, config, seconds, learning_rate, batch_size, com
     unet = UNet2DModel(**config).to(memory_format=torch.channels_last)
     forward = torch.compile(unet, dynamic=False) if compiled else unet
     scheduler = DDPMScheduler()
-    optimiser = torch.optim.AdamW(unet.parameters(), betas=(0.95, 0.999), weight_decay=1e-6, fused=True)
+    optimiser = torch.optim.AdamW(
+        unet.parameters(), betas=(0.95, 0.999), weight_decay=1e-6, fused=True
+    )
     average = EMAModel(unet.parameters(), use_ema_warmup=True, power=0.75, foreach=True)
     data = torch.tensor(np.array(images)) / 127.5 - 1
 
@@ -94,7 +103,9 @@ def train_with_diffusers(images, config, seconds, learning_rate, batch_size, com
         for rows in torch.randperm(len(data)).split(batch_size)[: len(data) // batch_size]:
             if (share := (time.monotonic() - started) / seconds) >= 1:
                 average.copy_to(unet.parameters())
-                return DDPMPipeline(unet.to(memory_format=torch.contiguous_format), scheduler), steps
+                return DDPMPipeline(
+                    unet.to(memory_format=torch.contiguous_format), scheduler
+                ), steps
             steps += 1
             factor = min(steps / 500, (1 + math.cos(math.pi * share)) / 2)
             optimiser.param_groups[0]["lr"] = learning_rate * factor

@@ -13,7 +13,9 @@ from fairdraw.stats import kernel_distance
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder with Fashion-MNIST's four IDX files")
-parser.add_argument("out", type=Path, help="for both models and their samples; finished ones are kept")
+parser.add_argument(
+    "out", type=Path, help="for both models and their samples; finished ones are kept"
+)
 parser.add_argument("--minutes", type=float, default=10)
 parser.add_argument("--samples", type=int, default=1000)
 parser.add_argument("--peer-learning-rate", type=float, default=2e-3)

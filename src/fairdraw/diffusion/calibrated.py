@@ -1,4 +1,4 @@
-"""The calibrated solver: each state is a fitted linear mix of all that came before it.
+"""The calibrated solver: each state is a fitted mix of what came before it.
 
 This extends OLSS (Duan et al., arXiv 2305.14677) with a weight per frequency band, and with a
 fitted jump from the schedule's last level to the first call, which the network would be wasted on.
@@ -15,13 +15,26 @@ from fairdraw.diffusion.denoiser import Prediction
 from fairdraw.diffusion.schedule import Levels
 from fairdraw.diffusion.solvers import DrawNoise
 
+_MEMORY = 8
+TERMS = 1 + _MEMORY + 6
+_VALUES_PER_WEIGHT = 10
+
+
+def _pointwise_terms(seen: Prediction, previous: Tensor) -> list[Tensor]:
+    """Products that let a weight depend on the pixel's value: a saturated one is settled early."""
+    level = seen.clean.clamp(-1, 1)
+    change, noise, square = seen.clean - previous, seen.noise, level * level
+    return [change * square, noise * square, change * level, noise * level, square, square * level]
+
 
 @dataclass(frozen=True, eq=False)
 class Calibrated:
-    """The history is the spectra of the noise, of `offset`, and of each clean estimate so far.
+    """Each state mixes the spectra of the last state, of the history, and of pointwise terms.
+
+    The history starts as the noise and `offset`, and gains each clean estimate, newest first.
 
     Attributes:
-        weights: (steps + 1) × (steps + 2) × bands. Row i mixes the history into state i.
+        weights: (steps + 1) × `TERMS` × bands. Row i makes state i; the last makes the sample.
         offset: The spectrum of the mean first state.
         bands: Each coefficient's band.
     """
@@ -34,17 +47,19 @@ class Calibrated:
 
     def start(self, noise: Tensor, history: list[Tensor]) -> Tensor:
         history += [self.spectrum.analyse(noise), self.offset.expand(len(noise), -1)]
-        return self._mix(history)
+        return self._mix(0, history)
 
     def step(
         self, index: int, state: Tensor, seen: Prediction, history: list[Tensor], draw: DrawNoise
     ) -> Tensor:
-        history.append(self.spectrum.analyse(seen.clean))
-        return self._mix(history)
+        analyse = self.spectrum.analyse
+        pointwise = _pointwise_terms(seen, self.spectrum.synthesise(history[0])) if index else []
+        history[:] = [analyse(seen.clean), *history][:_MEMORY]
+        return self._mix(index + 1, [analyse(state), *history, *map(analyse, pointwise)])
 
-    def _mix(self, history: list[Tensor]) -> Tensor:
-        mixed = torch.zeros_like(history[0])
-        for weights, term in zip(self.weights[len(history) - 2], history, strict=False):
+    def _mix(self, row: int, terms: list[Tensor]) -> Tensor:
+        mixed = torch.zeros_like(terms[0])
+        for weights, term in zip(self.weights[row], terms, strict=False):
             mixed.addcmul_(term, weights[self.bands])
         return self.spectrum.synthesise(mixed)
 
@@ -58,16 +73,16 @@ class Fitting(Calibrated):
 
     targets: Sequence[Tensor]
 
-    def _mix(self, history: list[Tensor]) -> Tensor:
-        row, terms = len(history) - 2, len(history)
-        target = self.spectrum.analyse(self.targets[row])
-        products = []
+    def _mix(self, row: int, terms: list[Tensor]) -> Tensor:
+        columns, products = [*terms, self.spectrum.analyse(self.targets[row])], []
         for band in range(self.weights.shape[2]):
             inside = self.bands == band
-            table = torch.stack([each[:, inside] for each in [*history, target]], 1).cpu().double()
+            table = torch.stack([each[:, inside] for each in columns], 1).cpu().double()
+            # A narrow band has too few values to fit every term, and makes do with the first.
+            table[:, max(4, table[:, 0].numel() // _VALUES_PER_WEIGHT) : -1] = 0
             products.append(table @ table.mT)
-        self.weights[row, :terms] = _least_distances(torch.stack(products)).T.float()
-        return super()._mix(history)
+        self.weights[row, : len(terms)] = _least_distances(torch.stack(products)).T.float()
+        return super()._mix(row, terms)
 
 
 def _least_distances(products: Tensor) -> Tensor:
@@ -84,6 +99,8 @@ def _least_distances(products: Tensor) -> Tensor:
         ridge = torch.diag_embed(1e-9 * gram.diagonal(dim1=1, dim2=2) + 1e-12)
         weights = torch.linalg.solve(gram + ridge, moments)
         residual = torch.nn.functional.pad(weights, (0, 1), value=-1)
-        distances = torch.einsum("bi,bnij,bj->n", residual, products, residual).clamp(min=1e-20).sqrt()
+        distances = (
+            torch.einsum("bi,bnij,bj->n", residual, products, residual).clamp(min=1e-20).sqrt()
+        )
         trust = 1 / distances.clamp(min=distances.median())
     return weights

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ FEWEST_NOISES = 16
 # The default effort is set by arithmetic, not by a clock, so that a seed fixes the result.
 _CPU_FLOPS, _ACCELERATOR_FLOPS = 75e12, 3e15
 _MOST_TRAJECTORY_VALUES = 2**28
+_SEARCH_SHARE = 0.25
 _PURPOSE = 1
 
 
@@ -49,7 +50,7 @@ class Effort:
 
     @property
     def trial_noises(self) -> int:
-        return max(FEWEST_NOISES, self.noises // 3)
+        return max(FEWEST_NOISES, self.noises // 4)
 
     @property
     def calls(self) -> int:
@@ -60,18 +61,16 @@ class Effort:
 
     @classmethod
     def within(cls, calls: float, model: Model, steps: Sequence[int]) -> "Effort":
-        """The most that `calls` pays for, or else the least that works. Noises come first."""
+        """The most that `calls` pays for, or else the least that works."""
         least = cls(steps, FEWEST_NOISES)
         useful = max(256, min(4096, 2**16 // model.dimensions))
         fits_memory = _MOST_TRAJECTORY_VALUES // (3 * least.fine_steps * model.dimensions)
-        counts = range(FEWEST_NOISES, min(useful, fits_memory) + 1, 16)
-        options = [
-            cls(steps, noises, trials)
-            for noises in counts
-            # Past 96 noises, a full search gains more than further noises do.
-            for trials in (range(1, MOST_TRIALS + 1) if noises <= 96 else [MOST_TRIALS])
-        ]
-        return next((each for each in reversed(options) if each.calls <= calls), least)
+        for noises in reversed(range(FEWEST_NOISES, min(useful, fits_memory) + 1, 16)):
+            per_trial = cls(steps, noises).trial_noises * sum(steps)
+            trials = int(min(MOST_TRIALS, max(1, _SEARCH_SHARE * calls / per_trial)))
+            if (effort := cls(steps, noises, trials)).calls <= calls:
+                return effort
+        return least
 
 
 def _affordable_calls(model: Model, guidance: float) -> float:
@@ -143,9 +142,7 @@ def calibrate(
             effort = Effort(missing, noises, MOST_TRIALS)
         else:
             calls = _affordable_calls(model, guidance) if calls is None else calls
-            noises = min(Effort.within(calls, model, [count]).noises for count in missing)
-            trials = min(Effort.within(calls, model, [count]).trials for count in missing)
-            effort = Effort(missing, noises, trials)
+            effort = replace(Effort.within(calls, model, [max(missing)]), steps=missing)
         results |= _fit(model, store, effort, seed, report)
     return [results[count] for count in counts]
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fairdraw.diffusion.bands import Spectrum, default_bands
-from fairdraw.diffusion.calibrated import Calibrated, Fitting
+from fairdraw.diffusion.calibrated import TERMS, Calibrated, Fitting
 from fairdraw.diffusion.denoiser import Denoiser
 from fairdraw.diffusion.schedule import Levels, Schedule
 from fairdraw.diffusion.solvers import Solver, integrate, solve
@@ -70,7 +70,7 @@ def fit_solver(
     spectrum, bands = Spectrum(noise.shape[1:], noise.device), default_bands(noise.shape[1:])
     targets = [*map(solutions.state_at, sigmas.tolist()), solutions.samples]
     offset = spectrum.analyse(targets[0] - sigmas[0] * noise).mean(0)
-    weights = noise.new_zeros(len(sigmas) + 1, len(sigmas) + 2, int(bands.max()) + 1)
+    weights = noise.new_zeros(len(sigmas) + 1, TERMS, int(bands.max()) + 1)
     parts = sigmas, weights, offset, bands.to(noise.device), spectrum
     error = solutions.errors(denoiser, Fitting(*parts, targets)).mean().item()
     return Calibrated(*parts), error
