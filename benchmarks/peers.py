@@ -54,14 +54,13 @@ def scheduler_candidates():
 
 
 @torch.no_grad()
-def run_scheduler(network, scheduler, steps, noise, generator=None):
+def run_scheduler(network, scheduler, steps, noise):
     """The loop of diffusers' pipelines, with the state kept in float32."""
     scheduler.set_timesteps(steps)
     state = noise * scheduler.init_noise_sigma
-    options = {} if generator is None else {"generator": generator}
     for step in scheduler.timesteps:
         output = network(state, step.float()[None]).float()
-        state = scheduler.step(output, step, state, **options).prev_sample
+        state = scheduler.step(output, step, state).prev_sample
     return state.clamp(-1, 1)
 
 

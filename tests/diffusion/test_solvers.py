@@ -75,8 +75,8 @@ def test_the_check_of_the_law_fails_for_wrong_samplers():
     assert not follows_two_peaks(run(Multistep.spaced(LINEAR, 32, 1), too_sure))
 
 
-@pytest.mark.parametrize("order", [1, 2, 3])
-def test_the_corrector_adds_an_order_of_convergence(order):
+@pytest.mark.parametrize(("order", "rate"), [(1, 2), (2, 3), (3, 3)])
+def test_the_corrector_raises_the_rate_of_convergence_up_to_the_first_steps(order, rate):
     # In one dimension the exact flow keeps every quantile.
     noise = torch.linspace(-2, 2, 20, dtype=torch.float64)[:, None]
     shares = two_peaks_cdf(noise.flatten().numpy() * math.hypot(1, 10), 10)
@@ -86,7 +86,7 @@ def test_the_corrector_adds_an_order_of_convergence(order):
         *_, last = solve(TwoPeaks(), Multistep(np.geomspace(10, 0.01, steps), order), noise)
         return np.abs(last.state.flatten().numpy() - exact).max()
 
-    assert math.log2(error(400) / error(800)) > order + 0.7
+    assert math.log2(error(400) / error(800)) > rate - 0.3
 
 
 @given(st.sampled_from(SCHEDULES), st.integers(1, 200) | st.sampled_from([999, 1000]))

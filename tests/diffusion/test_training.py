@@ -43,18 +43,43 @@ def test_a_vector_model_recovers_both_peaks(peaks_run):
     assert stats.kstest(blurred, "norm", (2, 0.5)).pvalue < 0.001
 
 
-def test_classes_are_obeyed_and_white_stays_white(bars_run):
+def test_classes_are_obeyed(bars_run):
     for label, along in (("across", 2), ("down", 1)):
         images = sample(bars_run.run, count=64, label=label, seed=0).samples.values
         has_bar = (images[:, 0] < 0).all(along).sum(1) == 1
         assert has_bar.mean() > 0.8
-        assert np.median(images, (2, 3)).min() > 0.9
+
+
+def test_a_short_run_leaves_white_untinted_where_the_classic_recipe_does_not(
+    bars_run, bars_folder, tmp_path
+):
+    def tints(run):
+        images = sample(run, count=64, seed=0, sampler="auto" if run != tmp_path else "ddim")
+        return np.ptp(np.median(images.samples.values, (2, 3)), axis=1)
+
+    train(bars_folder, tmp_path, steps=250, network="tiny", batch_size=32, recipe="ddpm")
+    print(
+        tints(bars_run.run).mean(),
+        tints(bars_run.run).max(),
+        tints(tmp_path).mean(),
+        tints(tmp_path).max(),
+    )
+    assert tints(bars_run.run).max() < 0.1 < tints(tmp_path).max()
 
 
 def test_the_run_folder_shows_progress_and_is_calibrated(bars_run):
     names = {str(path.relative_to(bars_run.run)) for path in bars_run.run.rglob("*")}
     assert {"checkpoint.safetensors", "plan.json", "loss.png", "previews/step-0000250.png"} <= names
     assert sample(bars_run.run, count=1).sampler == "calibrated"
+
+
+def test_previews_show_the_averaged_weights_of_their_step(bars_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("fairdraw.training.supervise._LONGEST_UNSAVED_SECONDS", 0)
+    train(bars_folder, tmp_path / "run", steps=3, learning_rate=0.5, **QUICK)
+    sample(tmp_path / "run", tmp_path / "again.png", steps=10, sampler="multistep", seed=0)
+    *_, earlier, last = (np.array(Image.open(p)) for p in sorted(tmp_path.glob("run/previews/*")))
+    again = np.array(Image.open(tmp_path / "again.png"), int)
+    assert np.abs(again - last).max() <= 1 < np.abs(again - earlier).max()
 
 
 def test_stock_diffusers_loads_the_default_network(bars_run):
@@ -119,6 +144,13 @@ def test_a_time_budget_picks_a_network_and_ends(tmp_path):
     description, stored = Run(tmp_path).read()
     assert result.steps == len(stored["losses"]) > 0
     assert description["plan"]["seconds"] <= stored["seconds"] <= result.seconds
+
+
+def test_by_default_little_data_gets_a_short_plan(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(VECTORS, tmp_path, device="cpu", report=stop_after(1))
+    description, _ = Run(tmp_path).read()
+    assert (description["plan"]["steps"], description["choices"]["network"]) == (1500, "tiny")
 
 
 def test_the_classic_recipe_on_grey_images(tmp_path):

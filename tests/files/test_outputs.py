@@ -27,17 +27,15 @@ def test_a_failed_write_keeps_the_old_output_and_leaves_nothing(tmp_path, name):
     assert contents() == before
 
 
-def test_a_folder_of_samples_is_replaced_whole_but_no_other_folder(tmp_path):
-    for count in (3, 1):
-        check_output(tmp_path, count, (1, 4, 4), force=True)
-        write_samples(tmp_path, [Samples(np.ones((count, 1, 4, 4)), ["../a b"] * count)], count)
-    assert [each.name for each in tmp_path.iterdir()] == ["sample-00000-a-b.png"]
-    assert Image.open(tmp_path / "sample-00000-a-b.png").mode == "L"
+def test_a_folders_old_samples_are_replaced_and_its_other_files_stay(tmp_path):
+    check_output(tmp_path, 1, (1, 4, 4), force=False)
+    (tmp_path / "holiday.png").touch()
     with pytest.raises(UserError, match="--force"):
         check_output(tmp_path, 1, (1, 4, 4), force=False)
-    (tmp_path / "holiday.png").touch()
-    with pytest.raises(UserError, match="other than samples"):
-        check_output(tmp_path, 1, (1, 4, 4), force=True)
+    for count in (3, 1):
+        write_samples(tmp_path, [Samples(np.ones((count, 1, 4, 4)), ["../a b"] * count)], count)
+    assert {each.name for each in tmp_path.iterdir()} == {"holiday.png", "sample-00000-a-b.png"}
+    assert Image.open(tmp_path / "sample-00000-a-b.png").mode == "L"
 
 
 def test_names_in_a_table_stay_text_and_numbers_keep_every_digit(tmp_path):

@@ -18,6 +18,7 @@ from fairdraw.diffusion.solvers import DrawNoise
 _MEMORY = 8
 TERMS = 1 + _MEMORY + 6
 _VALUES_PER_WEIGHT = 10
+_MOST_SHARPENING = 1.5
 
 
 def _pointwise_terms(seen: Prediction, previous: Tensor) -> list[Tensor]:
@@ -81,7 +82,10 @@ class Fitting(Calibrated):
             # A narrow band has too few values to fit every term, and makes do with the first.
             table[:, max(4, table[:, 0].numel() // _VALUES_PER_WEIGHT) : -1] = 0
             products.append(table @ table.mT)
-        self.weights[row, : len(terms)] = _least_distances(torch.stack(products)).T.float()
+        weights = _least_distances(stacked := torch.stack(products))
+        if row == len(self.sigmas):
+            weights *= _energy_shortfall(weights, stacked.sum(1))[:, None]
+        self.weights[row, : len(terms)] = weights.T.float()
         return super()._mix(row, terms)
 
 
@@ -104,3 +108,9 @@ def _least_distances(products: Tensor) -> Tensor:
         )
         trust = 1 / distances.clamp(min=distances.median())
     return weights
+
+
+def _energy_shortfall(weights: Tensor, sums: Tensor) -> Tensor:
+    """The factor that gives each band its target's energy. Unscaled, a regression blurs."""
+    fitted = torch.einsum("bi,bij,bj->b", weights, sums[:, :-1, :-1], weights)
+    return (sums[:, -1, -1] / fitted.clamp(min=1e-12)).sqrt().clamp(max=_MOST_SHARPENING)

@@ -97,19 +97,25 @@ def _examples_per_second(codec: Codec, size: Size, device: torch.device) -> floa
     return len(inputs) / min(durations)
 
 
-def choose_size(codec: Codec, device: torch.device, seconds: float | None) -> str:
+def useful_steps(data: Dataset) -> int:
+    """Past about this many steps, a model of few examples mostly learns to copy them."""
+    return max(1500, 6 * len(data.examples))
+
+
+def choose_size(codec: Codec, device: torch.device, plan: Plan) -> str:
     """The largest network that gets to see enough examples, by timing it on this device.
 
     A plan in steps consults no clock, so that its seed fixes its result.
     """
-    if seconds is None:
+    if (seconds := plan.seconds) is None:
         return "small" if device.type == "cpu" else "medium"
     scale = 30 if isinstance(codec, Standardised) else 1
-    chosen, seen = "tiny", math.inf
+    chosen, seen = "tiny", (plan.steps or math.inf) * plan.batch_size
     for name, size in SIZES.items():
         needed = scale * size.examples_needed
-        # A larger network is no faster, so it need not be timed to be ruled out.
-        if seen < needed or (seen := seconds * _examples_per_second(codec, size, device)) < needed:
+        if seen >= needed:  # a larger network is no faster, so else it need not be timed
+            seen = min(seen, seconds * _examples_per_second(codec, size, device))
+        if seen < needed:
             break
         chosen = name
     return chosen

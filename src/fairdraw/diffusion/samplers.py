@@ -107,4 +107,6 @@ def _stored_solver(
             "Using the uncalibrated solver. After `%s`, %d steps are typically as accurate as "
             "%d are now.", command, steps, round(1.7 * steps),
         )  # fmt: skip
+    else:
+        log.info("Using the uncalibrated solver. At %d steps, calibrating gains little.", steps)
     return None

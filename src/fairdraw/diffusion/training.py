@@ -77,7 +77,8 @@ def train(
     Args:
         data: A folder of images, a .npy, .npz or IDX file, a table, an array or a `Dataset`.
         out: The run folder.
-        minutes: The time budget, calibration included and reading the data not; by default 10.
+        minutes: The time budget, calibration included and reading the data not. By default 10,
+            or less for data so small that more training would only copy it.
         steps: A number of optimiser steps instead. Such a run is repeatable and resumes exactly.
         resume: Continue the run in `out` by its stored plan. A new `minutes` or `steps` is its
             new total; other options must stay as they were, or be left out.
@@ -130,7 +131,8 @@ def train(
         else:
             reading["longest_side"] = 64 if place.type == "cpu" else 128
             dataset = _read(data, reading)
-            minutes = minutes or (None if steps else DEFAULT_MINUTES)
+            if not (minutes or steps):
+                minutes, steps = DEFAULT_MINUTES, recipes.useful_steps(dataset)
             description = _describe_run(dataset, place, choices, minutes, steps)
             description["reading"] = reading
 
@@ -216,9 +218,9 @@ def _describe_run(
 ) -> dict[str, Any]:
     codec, seconds = recipes.choose_codec(data), _loop_seconds(minutes)
     choices: dict[str, Any] = _DEFAULTS | dict(given)
-    choices["network"] = given.get("network") or recipes.choose_size(codec, device, seconds)
     tuned = {name: given[name] for name in ("batch_size", "learning_rate") if name in given}
     plan = replace(recipes.make_plan(codec, device, steps, seconds, choices["seed"]), **tuned)
+    choices["network"] = given.get("network") or recipes.choose_size(codec, device, plan)
     return {
         **recipes.describe_model(
             data, codec, choices["network"], choices["recipe"], choices["time_steps"]
@@ -239,7 +241,9 @@ def _announce(description: Mapping[str, Any], model: Model, data: Dataset) -> No
         f"{len(data.examples):,}",
         "×".join(map(str, model.codec.data_shape)),
         f" in {len(data.class_names):,} classes" if data.class_names else "",
-        f"{minutes:g} min" if minutes else f"{steps:,} steps",
+        " or at most ".join(
+            filter(None, [minutes and f"{minutes:g} min", steps and f"{steps:,} steps"])
+        ),
         model.device,
     )
 

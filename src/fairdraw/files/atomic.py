@@ -1,6 +1,5 @@
 """Outputs that appear whole or not at all."""
 
-import glob
 import os
 import shutil
 import tempfile
@@ -10,36 +9,36 @@ from pathlib import Path
 
 from fairdraw.errors import UserError
 
-STAGING_MARK = ".partial-"
+_STAGING_PREFIX = ".fairdraw-partial-"
 
 
 def refuse_overwrite(path: Path, force: bool) -> None:
     """Stop before any work is done if `path` holds something. An empty folder is free."""
-    taken = any(path.iterdir()) if path.is_dir() else path.exists()
+    taken = any(path.glob("[!.]*")) if path.is_dir() else path.exists()
     if taken and not force:
         raise UserError(f"{path} already exists. Choose another name, or pass --force.")
 
 
 @contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """A hidden temporary folder, from which files move into `parent` by a rename."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=parent) as staging:
+        yield Path(staging)
+
+
+@contextmanager
 def atomic_path(destination: Path) -> Iterator[Path]:
-    """Yield a path to write a file or folder at; it becomes `destination` if all goes well."""
-    destination = destination.resolve()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=f".{destination.name}{STAGING_MARK}", dir=destination.parent
-    ) as staging:
-        staged = Path(staging, destination.name)
-        yield staged
-        if staged.is_file():
-            with staged.open("r+b") as file:
-                os.fsync(file.fileno())
-        elif destination.is_dir():
-            # A rename cannot replace a full folder, so the old one leaves with the staging area.
-            destination.replace(Path(staging, f"{destination.name}.old"))
-        staged.replace(destination)
+    """Yield a path to write a file at; it becomes `destination` if all goes well."""
+    target = destination.resolve()
+    with staging_folder(target.parent) as staging:
+        yield (staged := staging / destination.name)
+        with staged.open("r+b") as file:
+            os.fsync(file.fileno())
+        staged.replace(target)
 
 
 def remove_leftovers(folder: Path) -> None:
     """Delete what killed writers left in `folder`. The caller must be its only writer."""
-    for staging in folder.glob(f".*{glob.escape(STAGING_MARK)}*"):
+    for staging in folder.glob(f"{_STAGING_PREFIX}*"):
         shutil.rmtree(staging)

@@ -19,10 +19,11 @@ def find_model_file(model: str, names: Sequence[str]) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        for name in names:
-            if isinstance(cached := try_to_load_from_cache(model, name), str):
-                return Path(cached)
-        for name in names:
+        # The cache holds a path, or a mark that the hub has no such file, or None.
+        known = {name: try_to_load_from_cache(model, name) for name in names}
+        if cached := [path for path in known.values() if isinstance(path, str)]:
+            return Path(cached[0])
+        for name in [name for name in names if known[name] is None]:
             try:
                 return Path(hf_hub_download(model, name))
             except errors.RemoteEntryNotFoundError:

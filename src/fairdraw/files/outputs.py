@@ -2,6 +2,7 @@
 
 import csv
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,11 @@ import numpy as np
 
 from fairdraw.errors import UserError
 from fairdraw.files import pictures
-from fairdraw.files.atomic import atomic_path, refuse_overwrite
+from fairdraw.files.atomic import atomic_path, refuse_overwrite, staging_folder
 
 MAX_PICTURE_VALUES = 50_000_000
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
-_SAMPLE_FILE = re.compile(r"sample-\d+(-.*)?\.png")
+_SAMPLE_FILE = re.compile(r"sample-\d{5,}(-.*)?\.png")
 _FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.]+$))")
 
 
@@ -41,10 +42,6 @@ def check_output(path: Path, count: int, shape: Sequence[int], force: bool) -> N
         raise UserError(f"One picture holds at most {most:,} of these samples. Write a .npy file.")
     if not suffix and path.is_file():
         raise UserError(f"{path} is a file, and this output is a folder. Choose another name.")
-    if path.is_dir() and not all(
-        each.name.startswith(".DS_") or _SAMPLE_FILE.fullmatch(each.name) for each in path.iterdir()
-    ):
-        raise UserError(f"{path} holds files other than samples. Choose a new or empty folder.")
     refuse_overwrite(path, force)
 
 
@@ -52,18 +49,18 @@ def write_samples(
     path: Path, batches: Iterable[Samples], count: int, columns: Sequence[str] = ()
 ) -> None:
     """Write `count` samples. Only a .png keeps more than one batch in memory."""
-    suffix = _suffix(path)
+    if not (suffix := _suffix(path)):
+        _write_folder(path, batches, count)
+        return
     with atomic_path(path) as staged:
         if suffix == ".npy":
             _write_array(staged, iter(batches), count)
         elif suffix in _DELIMITERS:
             _write_table(staged, batches, columns, _DELIMITERS[suffix])
-        elif suffix and columns:
+        elif columns:
             pictures.save_scatter(staged, np.concatenate([b.values for b in batches]), columns)
-        elif suffix:
-            pictures.grid([x for b in batches for x in pictures.to_bytes(b.values)]).save(staged)
         else:
-            _write_folder(staged, batches, count)
+            pictures.grid([x for b in batches for x in pictures.to_bytes(b.values)]).save(staged)
 
 
 def _suffix(path: Path) -> str:
@@ -102,10 +99,21 @@ def _write_table(
 
 
 def _write_folder(folder: Path, batches: Iterable[Samples], count: int) -> None:
-    folder.mkdir()
+    """Replace the folder's samples once all the new ones exist. Its other files stay."""
     digits, written = max(5, len(str(count - 1))), 0
-    for batch in batches:
-        for index, image in enumerate(pictures.to_bytes(batch.values)):
-            label = re.sub(r"\W+", "-", f"-{batch.classes[index][:40]}") if batch.classes else ""
-            pictures.to_picture(image).save(folder / f"sample-{written:0{digits}}{label}.png")
-            written += 1
+    # The folder itself is never renamed: it may be a mount point, or a shell's current folder.
+    with staging_folder(folder) as staging:
+        for batch in batches:
+            for index, image in enumerate(pictures.to_bytes(batch.values)):
+                label = (
+                    re.sub(r"\W+", "-", f"-{batch.classes[index][:40]}") if batch.classes else ""
+                )
+                pictures.to_picture(image).save(staging / f"sample-{written:0{digits}}{label}.png")
+                written += 1
+        with os.scandir(folder) as entries:
+            for old in entries:
+                if _SAMPLE_FILE.fullmatch(old.name):
+                    Path(old).unlink()
+        with os.scandir(staging) as entries:
+            for new in entries:
+                Path(new).replace(folder / new.name)

@@ -27,10 +27,13 @@ class TensorFormat:
         header = json.dumps({"format": self.name, "version": self.version, **description})
         ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         with atomic_path(path) as staged:
+            staged.touch()
+            usual_mode = staged.stat().st_mode  # safetensors would leave it private to its owner
             try:
                 save_file(ordered, staged, {"fairdraw": header})
             except SafetensorError as error:
                 raise OSError(f"Cannot write {path}: {error}") from error
+            staged.chmod(usual_mode)
 
     def read(self, path: Path, prefix: str = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The description, and the arrays whose names start with `prefix`."""

@@ -5,7 +5,7 @@ between the two unchanged.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import torch
@@ -71,6 +71,8 @@ class UNetConfig:
         names = {field.name for field in fields(cls)}
         others = {key: value for key, value in config.items() if key[0] != "_" and key not in names}
         if any(_FIXED_OPTIONS.get(key, ...) != value for key, value in others.items()):
+            return None
+        if any(field.default is MISSING and field.name not in config for field in fields(cls)):
             return None
         if not {*config["down_block_types"], *config["up_block_types"]} <= _BLOCK_TYPES:
             return None

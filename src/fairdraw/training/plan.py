@@ -1,5 +1,6 @@
 """What a training run sets out to do."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,7 @@ _DECAYING_SHARE = 0.7
 
 @dataclass(frozen=True)
 class Plan:
-    """A run is planned in `steps` or in `seconds`; the other is None.
+    """A run ends after `steps` or `seconds`, whichever comes first. One may be None.
 
     `batch_size` counts the examples of an optimiser step. They pass through the network
     `micro_batch_size` at a time, which changes the memory needed and not the result.
@@ -25,10 +26,7 @@ class Plan:
     averaging_power: float = 12
 
     def share_done(self, step: int, seconds: float) -> float:
-        if self.steps is not None:
-            return min(1, step / self.steps)
-        assert self.seconds is not None
-        return min(1, seconds / self.seconds)
+        return min(1, max(step / (self.steps or math.inf), seconds / (self.seconds or math.inf)))
 
     def rate_factor(self, step: int, seconds: float) -> float:
         """The learning rate rises, holds, and falls in a line to 0 at the end."""
