@@ -27,7 +27,7 @@ def verdict(target, measured, met):
 def scheduler_candidates():
     """Name → (class, options), for the deterministic schedulers that call once per step."""
     spacings = {
-        "linspace": {"timestep_spacing": "linspace"},
+        "linspace": {},
         "karras": {"use_karras_sigmas": True},
         "exponential": {"use_exponential_sigmas": True},
         "beta": {"use_beta_sigmas": True},

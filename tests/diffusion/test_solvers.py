@@ -48,7 +48,7 @@ def run(solver, denoiser=None, noise=None, keep_noise=True):
 
 def calibrated(steps):
     noise = Draws(1, range(4000)).normal([1])
-    fine = Solutions.trace(TwoPeaks(), Multistep.spaced(LINEAR, 100, 1, True), noise, None)
+    fine = Solutions.trace(TwoPeaks(), Multistep.fine(LINEAR, 100), noise, None)
     return fit_solver(TwoPeaks(), fine, search_levels(TwoPeaks(), fine, LINEAR, steps, 13))[0]
 
 
@@ -97,7 +97,7 @@ def test_any_step_count_starts_at_the_last_level_and_stays_finite(schedule, step
         Multistep.spaced(schedule, steps, 3072),
     ):
         assert len(solver.sigmas) == steps
-        assert solver.sigmas[0] == schedule.sigmas[-1]
+        assert solver.sigmas[0] == pytest.approx(schedule.sigmas[-1])
         assert (np.diff(solver.sigmas) < 0).all()
         assert np.abs(run(solver, noise=torch.linspace(-3, 3, 9)[:, None])).max() < 8
 

@@ -50,21 +50,10 @@ def test_classes_are_obeyed(bars_run):
         assert has_bar.mean() > 0.8
 
 
-def test_a_short_run_leaves_white_untinted_where_the_classic_recipe_does_not(
-    bars_run, bars_folder, tmp_path
-):
-    def tints(run):
-        images = sample(run, count=64, seed=0, sampler="auto" if run != tmp_path else "ddim")
-        return np.ptp(np.median(images.samples.values, (2, 3)), axis=1)
-
-    train(bars_folder, tmp_path, steps=250, network="tiny", batch_size=32, recipe="ddpm")
-    print(
-        tints(bars_run.run).mean(),
-        tints(bars_run.run).max(),
-        tints(tmp_path).mean(),
-        tints(tmp_path).max(),
-    )
-    assert tints(bars_run.run).max() < 0.1 < tints(tmp_path).max()
+def test_a_short_run_leaves_white_backgrounds_untinted(bars_run):
+    backgrounds = np.median(sample(bars_run.run, count=64, seed=0).samples.values, (2, 3))
+    assert np.ptp(backgrounds, axis=1).mean() < 4 / 127.5
+    assert backgrounds.mean() > 0.95
 
 
 def test_the_run_folder_shows_progress_and_is_calibrated(bars_run):

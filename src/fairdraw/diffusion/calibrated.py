@@ -93,7 +93,7 @@ def _least_distances(products: Tensor) -> Tensor:
     """Each band's weights for the least mean distance, by reweighted least squares.
 
     Plain squares would let the few samples that fall into another basin decide the fit.
-    `products` is bands × N × K × K: each sample's inner products of the terms and, last, the target.
+    `products` is bands × N × K × K: inner products per sample of the terms and, last, the target.
     """
     trust = torch.ones(products.shape[1], dtype=products.dtype)
     for _ in range(3):

@@ -26,7 +26,7 @@ DEFAULT_STEPS = 10
 MAX_STEPS = 50
 FEWEST_NOISES = 16
 # The default effort is set by arithmetic, not by a clock, so that a seed fixes the result.
-_CPU_FLOPS, _ACCELERATOR_FLOPS = 75e12, 3e15
+_CPU_FLOPS, _ACCELERATOR_FLOPS = 80e12, 3e15
 _MOST_TRAJECTORY_VALUES = 2**28
 _SEARCH_SHARE = 0.25
 _PURPOSE = 1
@@ -42,7 +42,8 @@ class Effort:
 
     @property
     def fine_steps(self) -> int:
-        return max(32, 3 * max(self.steps))
+        # With noises to spare, the fine solutions' own error is what is left to lower.
+        return max(36, min(72, self.noises // 3), 3 * max(self.steps))
 
     @property
     def checks(self) -> int:
@@ -64,7 +65,9 @@ class Effort:
         """The most that `calls` pays for, or else the least that works."""
         least = cls(steps, FEWEST_NOISES)
         useful = max(256, min(4096, 2**16 // model.dimensions))
-        fits_memory = _MOST_TRAJECTORY_VALUES // (3 * least.fine_steps * model.dimensions)
+        fits_memory = _MOST_TRAJECTORY_VALUES // (
+            3 * cls(steps, useful).fine_steps * model.dimensions
+        )
         for noises in reversed(range(FEWEST_NOISES, min(useful, fits_memory) + 1, 16)):
             per_trial = cls(steps, noises).trial_noises * sum(steps)
             trials = int(min(MOST_TRIALS, max(1, _SEARCH_SHARE * calls / per_trial)))
@@ -156,9 +159,7 @@ def _fit(
     noise = draws.normal(model.codec.shape).to(model.device)
     # Every class counts alike: `sample` may be asked for the rarest.
     classes = draws.classes([1] * len(model.class_counts)) if model.class_counts else None
-    fine = Multistep.spaced(
-        model.schedule, effort.fine_steps, model.dimensions, to_first_level=True
-    )
+    fine = Multistep.fine(model.schedule, effort.fine_steps)
     solutions = Solutions.trace(
         denoiser, fine, noise, None if classes is None else classes.to(model.device)
     )

@@ -14,6 +14,7 @@ from fairdraw.diffusion.schedule import Levels, Schedule
 # Fresh standard normal noise in the shape of the batch.
 DrawNoise = Callable[[], Tensor]
 
+_MANY_STEPS = 36
 _GAUSS_POINTS, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(16)
 
 
@@ -124,16 +125,17 @@ class Multistep(_FromLastLevel):
     order: int = 3
 
     @classmethod
-    def spaced(
-        cls, schedule: Schedule, steps: int, dimensions: int, to_first_level: bool = False
-    ) -> "Multistep":
-        """With levels crowded where samples of this many dimensions take shape.
+    def fine(cls, schedule: Schedule, steps: int) -> "Multistep":
+        """With levels even in log σ over the whole schedule: the surest way to converge."""
+        return cls(np.geomspace(schedule.sigmas[-1], schedule.sigmas[0], steps))
 
-        Few steps stop short of the schedule's first level, unless `to_first_level`.
-        """
+    @classmethod
+    def spaced(cls, schedule: Schedule, steps: int, dimensions: int) -> "Multistep":
+        """With few levels crowded where samples of this many dimensions take shape."""
+        if steps >= _MANY_STEPS:
+            return cls.fine(schedule, steps)
         centre = schedule.busiest_level(dimensions)
-        bottom = 0 if to_first_level else 5.5 * centre / steps**2
-        sigmas = schedule.crowded(steps, 80 * centre, centre, bottom)
+        sigmas = schedule.crowded(steps, 80 * centre, centre, 5.5 * centre / steps**2)
         sigmas[0] = schedule.sigmas[-1]
         return cls(sigmas, order=2 if steps < 16 else 3)
 
