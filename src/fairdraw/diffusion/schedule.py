@@ -74,12 +74,17 @@ class Schedule:
         guess = max(0.5, 2 * (dimensions / 3072) ** 0.25)
         return float(np.clip(guess, *np.quantile(self.sigmas, [0.1, 0.9])))
 
-    def crowded(self, steps: int, top: float, centre: float, bottom: float) -> Levels:
-        """Levels that fall from `top` to `bottom`, within the schedule, closest around `centre`."""
+    def crowded(
+        self, steps: int, top: float, centre: float, bottom: float, reach: float = 1.5
+    ) -> Levels:
+        """Levels that fall from `top` to `bottom`, within the schedule.
+
+        They lie closest within about `reach` of `centre`, in log σ.
+        """
         top = min(top, self.sigmas[-1])
         ends = np.array([top, max(min(bottom, top / 2), self.sigmas[0])])
-        first, last = np.arcsinh(np.log(ends / centre) / 1.5)
-        return centre * np.exp(1.5 * np.sinh(np.linspace(first, last, steps)))
+        first, last = np.arcsinh(np.log(ends / centre) / reach)
+        return centre * np.exp(reach * np.sinh(np.linspace(first, last, steps)))
 
     def scales(self, times: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         """√ᾱ and √(1 − ᾱ) at N whole time steps, shaped to multiply the N examples of `like`."""

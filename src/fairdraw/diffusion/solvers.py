@@ -14,7 +14,7 @@ from fairdraw.diffusion.schedule import Levels, Schedule
 # Fresh standard normal noise in the shape of the batch.
 DrawNoise = Callable[[], Tensor]
 
-_MANY_STEPS = 36
+_FEW_STEPS, _MANY_STEPS = 12, 36
 _GAUSS_POINTS, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(16)
 
 
@@ -135,9 +135,11 @@ class Multistep(_FromLastLevel):
         if steps >= _MANY_STEPS:
             return cls.fine(schedule, steps)
         centre = schedule.busiest_level(dimensions)
-        sigmas = schedule.crowded(steps, 80 * centre, centre, 5.5 * centre / steps**2)
+        order, reach = (2, 1.5) if steps <= _FEW_STEPS else (3, 4)
+        top, bottom = max(80, 10 * steps) * centre, 5.5 * centre / steps**2
+        sigmas = schedule.crowded(steps, top, centre, bottom, reach)
         sigmas[0] = schedule.sigmas[-1]
-        return cls(sigmas, order=2 if steps < 16 else 3)
+        return cls(sigmas, order)
 
     def step(
         self, index: int, state: Tensor, seen: Prediction, history: list[Tensor], draw: DrawNoise
