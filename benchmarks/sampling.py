@@ -17,6 +17,7 @@ from fairdraw.nets.features import ImageFeatures
 
 OUR_CALLS = (6, 10)
 PEER_CALLS = (6, 10, 12, 14, 16, 18, 20)
+PEER_BATCH = 16  # faster for diffusers than 4 or 32
 CIFAR, CIFAR_TARGETS = "google/ddpm-cifar10-32", {6: 0.039, 10: 0.013}
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -66,7 +67,9 @@ def peer(name, calls, starts, network=model.network):
     """By default on our network, which gives diffusers' float32 outputs sooner."""
     kind, options = scheduler_candidates()[name]
     scheduler = kind(**SCHEDULE, **options)
-    return torch.cat([run_scheduler(network, scheduler, calls, part) for part in starts.split(32)])
+    return torch.cat(
+        [run_scheduler(network, scheduler, calls, part) for part in starts.split(PEER_BATCH)]
+    )
 
 
 def ours(calls, sampler="calibrated"):
@@ -112,7 +115,7 @@ def fastest_stock_network():
     dtype = torch.bfloat16 if HAS_BF16 else torch.float32
     settings = dict.fromkeys([(torch.float32, False), (dtype, False), (dtype, True)])
     networks = {f"{kind}, compiled={flag}": build(kind, flag) for kind, flag in settings}
-    inputs = noise[:32], torch.tensor([500.0])
+    inputs = noise[:PEER_BATCH], torch.tensor([500.0])
     passes = {name: lambda n=network: n(*inputs) for name, network in networks.items()}
     with torch.no_grad():
         rates = images_per_second(passes | {"fairdraw": lambda: model.network(*inputs)}, 3)
