@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,17 @@ def find_model_file(model: str, names: Sequence[str]) -> Path | None:
     if folder.exists():
         raise UserError(f"{model} is a file. Give the model's folder.")
 
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
     try:
-        # The cache holds a path, or a mark that the hub has no such file, or None.
-        known = {name: try_to_load_from_cache(model, name) for name in names}
-        if cached := [path for path in known.values() if isinstance(path, str)]:
-            return Path(cached[0])
-        for name in [name for name in names if known[name] is None]:
-            try:
-                return Path(hf_hub_download(model, name))
-            except errors.RemoteEntryNotFoundError:
-                continue
+        for name in names:
+            if isinstance(cached := try_to_load_from_cache(model, name), str):
+                return Path(cached)
+        # One file type at a time, so that weights are not fetched in two formats.
+        for _, group in groupby(names, key=lambda name: Path(name).suffix):
+            alike = list(group)
+            if path := find_model_file(snapshot_download(model, allow_patterns=alike), alike):
+                return path
     except errors.HFValidationError as error:
         raise UserError(f"There is no folder {model}. Check the path.") from error
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
