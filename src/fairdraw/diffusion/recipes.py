@@ -11,6 +11,7 @@ import torch
 from fairdraw.diffusion.codecs import Codec, Pixels, Standardised
 from fairdraw.diffusion.schedule import Schedule
 from fairdraw.errors import UserError
+from fairdraw.files.classes import MAX_CLASSES
 from fairdraw.files.datasets import Dataset
 from fairdraw.nets.catalogue import build_network
 from fairdraw.nets.mlp import MLPConfig
@@ -28,7 +29,7 @@ class Size:
     widths: tuple[int, ...]
     layers: int
     mlp_width: int
-    # Below this many examples seen, the next smaller network trains to a lower loss.
+    # A budget that shows fewer examples than this gets the next smaller network.
     examples_needed: int
 
 
@@ -125,8 +126,10 @@ def describe_model(
     data: Dataset, codec: Codec, size: str, recipe: str, time_steps: int
 ) -> dict[str, Any]:
     """What a run stores of its model, and `Model.from_description` reads."""
-    if len(data.class_names) > 100_000:
-        raise UserError("There are over 100,000 classes. Check --labels, or pass --no-classes.")
+    if len(data.class_names) > MAX_CLASSES:
+        raise UserError(
+            f"There are over {MAX_CLASSES:,} classes. Check --labels, or pass --no-classes."
+        )
     are_images = isinstance(codec, Pixels)
     # Larger images keep their layout up to higher noise.
     median = 0.6 * (math.prod(codec.shape[1:]) / 1024) ** 0.25 if are_images else 0.5

@@ -102,8 +102,10 @@ def train(
         "recipe": recipe,
         "network": network,
         "time_steps": time_steps,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "seed": seed,
     }
-    choices |= {"batch_size": batch_size, "learning_rate": learning_rate, "seed": seed}
     reading: dict[str, Any] = {
         "size": size,
         "columns": columns or None,
@@ -142,6 +144,7 @@ def train(
         trainer = Trainer(model.network.to(place), Denoising(model, dataset), plan)
         if resume:
             trainer.restore(state)
+            del state  # else a copy of the checkpoint stays in memory for the whole run
         _announce(description, model, dataset)
 
         # Previews and calibration use the averaged weights, which this model shares.
