@@ -48,47 +48,62 @@ class Solutions:
         nodes, estimates = self.sigmas[near], list(self.estimates[near])
         return integrate(self.states[above], self.sigmas[above], sigma, nodes, estimates)
 
+    def misses(self, denoiser: Denoiser, solver: Solver) -> Tensor:
+        """The solver's samples, less the fine ones."""
+        (last,) = deque(solve(denoiser, solver, self.noise, self.condition), maxlen=1)
+        return last.result - self.samples
+
     def errors(self, denoiser: Denoiser, solver: Solver) -> Tensor:
         """Each sample's root-mean-square distance from its fine solution."""
-        (last,) = deque(solve(denoiser, solver, self.noise, self.condition), maxlen=1)
-        return (last.result - self.samples).flatten(1).square().mean(1).sqrt()
+        return _root_mean_square(self.misses(denoiser, solver).flatten(1), axis=1)
 
 
-# A coordinate search scales the top, centre and bottom level by each of these in turn.
+def _root_mean_square(values: Tensor, axis: int) -> Tensor:
+    return values.square().mean(axis).sqrt()
+
+
+# A coordinate search scales the top, centre and bottom level by each of these in turn. It never
+# lowers the top: that sends rare samples to another basin, which a trial's few noises can miss.
 _CHANGES = np.array([
-    (1, 1, 0.65), (2, 1, 1), (1, 0.7, 1), (0.6, 1, 1), (1, 1, 0.65), (1, 1.4, 1),
-    (1, 1, 1.4), (3, 1, 1), (1, 0.7, 1), (0.7, 1, 1), (1, 1, 0.75), (1, 1.3, 1),
+    (1, 1.3, 1), (1, 1, 1.5), (2, 1, 1), (1, 0.75, 1), (1, 1, 0.65), (1, 1.3, 1),
+    (1, 1, 1.5), (2, 1, 1), (1, 0.75, 1), (1, 1, 0.65),
 ])  # fmt: skip
 MOST_TRIALS = len(_CHANGES) + 1
 
 
 def fit_solver(
     denoiser: Denoiser, solutions: Solutions, sigmas: Levels
-) -> tuple[Calibrated, float]:
-    """The solver with calls at `sigmas`, and its mean error on the noises it was fitted to."""
+) -> tuple[Calibrated, Tensor]:
+    """The solver with calls at `sigmas`, and its misses on the noises it was fitted to."""
     noise = solutions.noise
     spectrum, bands = Spectrum(noise.shape[1:], noise.device), default_bands(noise.shape[1:])
     targets = [*map(solutions.state_at, sigmas.tolist()), solutions.samples]
     offset = spectrum.analyse(targets[0] - sigmas[0] * noise).mean(0)
     weights = noise.new_zeros(len(sigmas) + 1, TERMS, int(bands.max()) + 1)
     parts = sigmas, weights, offset, bands.to(noise.device), spectrum
-    error = solutions.errors(denoiser, Fitting(*parts, targets)).mean().item()
-    return Calibrated(*parts), error
+    misses = solutions.misses(denoiser, Fitting(*parts, targets))
+    return Calibrated(*parts), misses
 
 
 def search_levels(
     denoiser: Denoiser, solutions: Solutions, schedule: Schedule, steps: int, trials: int
 ) -> Levels:
     """The best of `trials` placings of the calls, each judged by a real fit."""
+    spectrum = Spectrum(solutions.noise.shape[1:], solutions.noise.device)
+    # Fine detail has little energy, but eyes and feature networks see it: weigh it up halfway.
+    strength = _root_mean_square(spectrum.analyse(solutions.samples), axis=0)
+    emphasis = (strength + 1e-3 * strength.mean()).rsqrt()
 
-    def error(landmarks: Levels) -> float:
-        return fit_solver(denoiser, solutions, schedule.crowded(steps, *landmarks))[1]
+    def errors(landmarks: Levels) -> Tensor:
+        _, misses = fit_solver(denoiser, solutions, schedule.crowded(steps, *landmarks))
+        return _root_mean_square(spectrum.analyse(misses) * emphasis, axis=1)
 
-    centre = schedule.busiest_level(solutions.noise[0].numel())
-    best = centre * np.array([2 * steps, 1, 1.6 / steps**1.5])
+    busiest = schedule.busiest_level(solutions.noise[0].numel())
+    best = busiest * np.array([steps**1.5 + 1, 0.8, 2.5 / steps**2])
     if trials > 1:
-        least = error(best)
+        least = errors(best)
         for change in _CHANGES[: trials - 1]:
-            if (found := error(best * change)) < least:
+            gains = least - (found := errors(best * change))
+            if gains.mean() > 2 * gains.std() / len(gains) ** 0.5:  # more than luck
                 best, least = best * change, found
     return schedule.crowded(steps, *best)

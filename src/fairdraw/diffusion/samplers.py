@@ -94,7 +94,10 @@ def _stored_solver(
     steps = steps or max(store.step_counts(), default=DEFAULT_STEPS)
     if stored := store.load(steps):
         solver, calibration = stored
-        return solver if calibration.helps or required else None
+        if calibration.helps or required:
+            return solver
+        log.info("Using the uncalibrated solver: the stored calibration was no gain in its check.")
+        return None
     command = f"fairdraw calibrate {shlex.quote(model.name)} --steps {steps}"
     if guidance != model.guidance_scale(None):
         command += f" --guidance {guidance!r}"
