@@ -10,7 +10,8 @@ from functools import cache
 import numpy as np
 import torch
 from diffusers import DPMSolverMultistepScheduler, UNet2DModel
-from peers import HAS_BF16, run_scheduler, scheduler_candidates, stock_network, verdict
+from diffusion_peers import HAS_BF16, run_scheduler, scheduler_candidates, stock_network
+from verdicts import verdict
 
 from fairdraw.diffusion import calibrate, load_model, sample
 from fairdraw.nets.features import ImageFeatures
@@ -23,7 +24,7 @@ CIFAR, CIFAR_TARGETS = "google/ddpm-cifar10-32", {6: 0.039, 10: 0.013}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", default=CIFAR, help="a checkpoint or run without classes")
 parser.add_argument("--noises", type=int, default=64)
-parser.add_argument("--seed", type=int, default=2027)
+parser.add_argument("--seed", type=int, default=2028)
 parser.add_argument("--no-timing", action="store_true")
 args = parser.parse_args()
 

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from peers import train_with_diffusers, verdict
+from diffusion_peers import train_with_diffusers
+from verdicts import verdict
 
 from fairdraw.diffusion import load_model, sample, train
 from fairdraw.files import pictures

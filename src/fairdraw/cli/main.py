@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fairdraw.cli import diffusion
+from fairdraw.cli import diffusion, language
 from fairdraw.errors import UserError
 
 app = typer.Typer(
@@ -17,7 +17,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (diffusion.demo, diffusion.train, diffusion.sample, diffusion.calibrate):
+for command in (
+    diffusion.demo,
+    diffusion.train,
+    diffusion.sample,
+    diffusion.calibrate,
+    language.generate,
+):
     app.command()(command)
 
 

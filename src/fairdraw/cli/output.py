@@ -13,7 +13,7 @@ _LOG_INTERVAL_SECONDS = 30
 
 
 def show(as_json: bool, fields: Mapping[str, Any], sentence: str) -> None:
-    print(json.dumps(fields, default=str) if as_json else sentence)
+    print(json.dumps(fields, default=str) if as_json else sentence, flush=True)
 
 
 @contextmanager

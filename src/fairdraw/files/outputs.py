@@ -14,11 +14,11 @@ import numpy as np
 from fairdraw.errors import UserError
 from fairdraw.files import pictures
 from fairdraw.files.atomic import atomic_path, refuse_overwrite, staging_folder
+from fairdraw.files.table_writer import as_text
 
 MAX_PICTURE_VALUES = 50_000_000
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 _SAMPLE_FILE = re.compile(r"sample-\d{5,}(-.*)?\.png")
-_FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.]+$))")
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,6 @@ def _write_array(path: Path, batches: Iterator[Samples], count: int) -> None:
             file.write(batch.values.tobytes())
 
 
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
-
-
 def _write_table(
     path: Path, batches: Iterable[Samples], columns: Sequence[str], delimiter: str
 ) -> None:
@@ -91,10 +86,10 @@ def _write_table(
         for index, batch in enumerate(batches):
             if not index:
                 label = "sampled_class" if "class" in columns else "class"
-                writer.writerow(map(_as_text, [*columns, label] if batch.classes else columns))
+                writer.writerow(map(as_text, [*columns, label] if batch.classes else columns))
             rows = batch.values.tolist()
             for row, name in zip(rows, batch.classes, strict=False):
-                row.append(_as_text(name))
+                row.append(as_text(name))
             writer.writerows(rows)
 
 

@@ -2,7 +2,7 @@
 
 Numba's own vectoriser gives up on loops that touch many arrays, and never keeps a tile of
 accumulators in registers. With this type a kernel says so itself, and LLVM maps it to whatever
-registers the CPU has. Offsets count float32 elements of a contiguous array and are not checked.
+registers the CPU has. Offsets count the elements of a contiguous array and are not checked.
 """
 
 import operator
@@ -27,6 +27,7 @@ _FEATURES = config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flat
 # Eight accumulators and their operands must fit the register file.
 LANES = 32 if "+avx512f" in _FEATURES else 8
 LINE = 16  # floats in a cache line
+HAS_FLOAT16 = "-f16c" not in _FEATURES
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT32 = ir.IntType(32)
@@ -96,16 +97,57 @@ def broadcast(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Ask for a line in the second-level cache. Any offset is safe."""
+def load_pair(_: Any, array: Any, offset: Any) -> Any:
+    """2 × LANES numbers of any stored width, as two vectors. The widening is exact.
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT32(0), _INT32(2), _INT32(1)])
+    Numba has no 16-bit floats, so int16 holds float16 and uint16 holds bfloat16. The latter
+    alternates between the two vectors, which makes each of them one shift or one mask.
+    """
 
-    return types.void(array, offset), build
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature, args)
+
+        def read(element: Any, index: int) -> Any:
+            kind = ir.VectorType(element, LANES)
+            start = builder.gep(address, [_INT32(index * LANES)])
+            return builder.load(builder.bitcast(start, kind.as_pointer()), align=1, typ=kind)
+
+        if array.dtype == types.uint16:
+            both = read(_INT32, 0)
+            low = builder.shl(both, _INTS([16] * LANES))
+            high = builder.and_(both, _INTS([-(1 << 16)] * LANES))
+            pair = [builder.bitcast(bits, _FLOATS) for bits in (low, high)]
+        elif array.dtype == types.int16:
+            pair = [builder.fpext(read(ir.HalfType(), index), _FLOATS) for index in (0, 1)]
+        elif array.dtype == types.int8:
+            pair = [builder.sitofp(read(ir.IntType(8), index), _FLOATS) for index in (0, 1)]
+        else:
+            pair = [read(ir.FloatType(), index) for index in (0, 1)]
+        return context.make_tuple(builder, signature.return_type, pair)
+
+    return types.UniTuple(_vector, 2)(array, offset), build
+
+
+def _prefetcher(count_lines: Callable[[int], int]) -> Any:
+    """An intrinsic that asks for lines in the second-level cache. Any offset is safe."""
+
+    @intrinsic
+    def fetch(_: Any, array: Any, offset: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            start = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+            kind = ir.FunctionType(ir.VoidType(), [start.type, _INT32, _INT32, _INT32])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            for line in range(count_lines(array.dtype.bitwidth)):
+                address = builder.gep(start, [_INT32(4 * LINE * line)])
+                builder.call(function, [address, _INT32(0), _INT32(2), _INT32(1)])
+
+        return types.void(array, offset), build
+
+    return fetch
+
+
+prefetch = _prefetcher(lambda bits: 1)
+prefetch_pair = _prefetcher(lambda bits: max(1, 2 * LANES * bits // (32 * LINE)))
 
 
 def _lanewise(operation: Callable[..., Any]) -> Any:
@@ -135,9 +177,37 @@ _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), b, a)
+
+
 # A NaN on the left stays a NaN.
-maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+maximum = _lanewise(_larger)
 minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
+
+
+def _across_lanes(operation: Callable[..., Any]) -> Any:
+    """An intrinsic that folds a vector to one number, by halves and so in a fixed order."""
+
+    @intrinsic
+    def fold(_: Any, vector: Any) -> Any:
+        def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
+            value, half = args[0], LANES
+            while half := half // 2:
+                other = builder.shuffle_vector(
+                    value, value, _INTS([i ^ half for i in range(LANES)])
+                )
+                value = operation(builder, value, other)
+            return builder.extract_element(value, _INT32(0))
+
+        return types.float32(vector), build
+
+    return fold
+
+
+lane_sum = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
+lane_max = _across_lanes(_larger)
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""diffusers at its best settings, and the verdict line that all benchmarks print."""
+"""diffusers at its best settings."""
 
 import math
 import time
@@ -18,10 +18,6 @@ from diffusers import (
 from diffusers.training_utils import EMAModel
 
 HAS_BF16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
-def verdict(target, measured, met):
-    print(f"{'met ' if met else 'MISS'}  {target}: {measured}", flush=True)
 
 
 def scheduler_candidates():

@@ -1,0 +1,155 @@
+"""The command `generate`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from fairdraw.cli.options import AsJson, Device, Force
+from fairdraw.cli.output import progress_bar, show
+from fairdraw.errors import UserError
+
+if TYPE_CHECKING:
+    from fairdraw.language import Generation, Options, TableResult, TextModel
+
+_MODELS_OWN = "Default: the model's, or"
+
+
+def generate(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A causal language model's folder or hub name.")
+    ],
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="Default: standard input.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="TABLE", help="A table of prompts, to decode in batches.")
+    ] = None,
+    column: Annotated[str, Option(help="The column of --prompts.")] = "prompt",
+    out: Annotated[
+        Path | None, Option(metavar="TABLE", help="Where the results of --prompts go.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Keep the rows that --out has.")] = False,
+    batch_size: Annotated[int, Option(help="Prompts that share a pass.")] = 8,
+    temperature: Annotated[float | None, Option(help=f"0 is greedy. {_MODELS_OWN} 1.")] = None,
+    top_k: Annotated[int | None, Option(help=f"0 is off. {_MODELS_OWN} 0.")] = None,
+    top_p: Annotated[float | None, Option(help=f"1 is off. {_MODELS_OWN} 1.")] = None,
+    min_p: Annotated[float | None, Option(help=f"0 is off. {_MODELS_OWN} 0.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help=f"1 is off. {_MODELS_OWN} 1.")] = None,
+    max_tokens: Annotated[int | None, Option(help=f"New tokens. {_MODELS_OWN} 1024.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End the text before this; may repeat.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Use no chat template.")] = False,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    draft: Annotated[
+        str, Option(help="auto, none, lookup, or a smaller model with the same tokenizer.")
+    ] = "auto",
+    lookup: Annotated[bool, Option(help="Draft by lookup beside a draft model.")] = True,
+    draft_length: Annotated[
+        int | None, Option(help="Draft tokens a round. Default: as many as pay.")
+    ] = None,
+    rule: Annotated[str, Option(help="How drafts are verified: block or token.")] = "block",
+    weights: Annotated[
+        str, Option(help="stored, or int8, which is faster and changes the law.")
+    ] = "stored",
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Report each token's probability.")
+    ] = False,
+    seed: Annotated[int | None, Option(help="Default: a new one, which is printed.")] = None,
+    device: Device = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Generate text with exactly the model's own law, faster."""
+    from fairdraw.language import generate_table, load_model
+    from fairdraw.language.options import Settings
+    from fairdraw.language.prompt_table import PromptTable, check_output
+
+    options: Options = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "max_tokens": max_tokens,
+        "stop": stop or None,
+        "seed": seed,
+        "raw": raw,
+        "system": system,
+        "rule": rule,
+        "draft_length": draft_length,
+        "probabilities": probabilities,
+    }
+
+    def load() -> TextModel:
+        return load_model(model, draft=draft, lookup=lookup, weights=weights, device=device)
+
+    # Whatever can be refused is refused before the model loads.
+    Settings.from_options(options)
+    if prompts is None:
+        if out or resume:
+            raise UserError("--out and --resume go with --prompts. Redirect one text with >.")
+        if prompt is None and (sys.stdin.isatty() or not (prompt := sys.stdin.read())):
+            raise UserError("Give a PROMPT, text on standard input, or --prompts TABLE.")
+        _stream_one(load(), prompt, options, as_json)
+        return
+    if prompt is not None:
+        raise UserError("Give either a PROMPT or --prompts, not both.")
+    check_output(table := PromptTable(prompts, column), out, resume, force)
+    loaded = load()
+
+    def tell(result: Generation) -> None:
+        if as_json or not out:
+            show(as_json, result.as_dict(), f"[{result.row}] {result.text}\n")
+            _show_probabilities(loaded, result, as_json)
+
+    with progress_bar() as report:
+        totals = generate_table(
+            loaded,
+            table,
+            out,
+            batch_size=batch_size,
+            resume=resume,
+            force=force,
+            each=tell,
+            report=report,
+            **options,
+        )
+    if out:
+        print(f"Wrote {out}: {totals.rows:,} new rows, {totals.resumed:,} kept.", file=sys.stderr)
+    if totals.rows:
+        _summarise(totals, totals.tokens, totals.seconds, "prompts included")
+
+
+def _stream_one(model: TextModel, prompt: str, options: Options, as_json: bool) -> None:
+    from fairdraw.language import stream
+
+    for piece in stream(model, prompt, **options):
+        if not as_json:
+            print(piece.text, end="", flush=True)
+        if result := piece.result:
+            show(as_json, result.as_dict(), "")
+            _show_probabilities(model, result, as_json)
+            reading = f"after {result.prompt_seconds:.2f} s for the prompt"
+            _summarise(
+                result, len(result.token_ids), result.seconds - result.prompt_seconds, reading
+            )
+            if result.finish_reason == "length" and options["max_tokens"] != len(result.token_ids):
+                print("The text was cut at the token limit or the context's end.", file=sys.stderr)
+
+
+def _show_probabilities(model: TextModel, result: Generation, as_json: bool) -> None:
+    if result.probabilities and not as_json:
+        for token, probability in zip(result.token_ids, result.probabilities, strict=True):
+            print(f"{probability:.4f}\t{token}\t{model.tokenizer.decode([token])!r}")
+
+
+def _summarise(run: Generation | TableResult, tokens: int, seconds: float, note: str) -> None:
+    kept = f"{run.accepted / run.drafted:.0%} of {run.drafted:,}" if run.drafted else "no"
+    print(
+        f"{tokens:,} tokens at {tokens / seconds:.1f} a second, {note}; {kept} draft tokens "
+        f"accepted; {tokens / run.target_passes:.2f} tokens per target pass; seed {run.seed}.",
+        file=sys.stderr,
+    )

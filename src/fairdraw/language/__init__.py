@@ -1,0 +1,24 @@
+"""Language models: text with exactly the model's own law, made faster by speculation."""
+
+from fairdraw.language.generation import Generation, Piece, generate, generate_many, stream
+from fairdraw.language.model import TextModel, load_model
+from fairdraw.language.options import Options
+from fairdraw.language.prompt_table import TableResult, generate_table
+from fairdraw.language.verification import Verdict, acceptance, residual, verify
+
+__all__ = [
+    "Generation",
+    "Options",
+    "Piece",
+    "TableResult",
+    "TextModel",
+    "Verdict",
+    "acceptance",
+    "generate",
+    "generate_many",
+    "generate_table",
+    "load_model",
+    "residual",
+    "stream",
+    "verify",
+]

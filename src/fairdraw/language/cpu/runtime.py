@@ -1,0 +1,71 @@
+"""The compiled network as a `LanguageModel`."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from fairdraw.files.weights import StoredTensor
+from fairdraw.language.cpu.forward import forward
+from fairdraw.language.cpu.layout import (
+    BLOCK,
+    QUERY_TILE,
+    Rows,
+    aligned_zeros,
+    block_size,
+    round_up,
+)
+from fairdraw.language.cpu.packing import pack
+from fairdraw.language.cpu.products import PANEL
+from fairdraw.language.cpu.teamwork import THREADS, new_board, run_together
+from fairdraw.language.interface import Cache, Extension, LanguageModel, Logits, flatten
+from fairdraw.language.llama import Llama
+
+# Passes take turns: each uses every core, and one network's passes share their activations.
+_TURN = threading.Lock()
+
+
+class CpuLlama(LanguageModel):
+    # Few enough for their activations to stay in the second-level cache.
+    pass_tokens = 96
+
+    def __init__(self, llama: Llama, tensors: Mapping[str, StoredTensor], int8: bool) -> None:
+        self.vocabulary, self.context = llama.vocabulary, llama.context
+        self._frequencies = llama.frequencies
+        self._net = net = pack(llama, tensors, int8)
+        self._work = aligned_zeros(self.pass_tokens * net.width)
+        # Compile the kernels, or load them, before any other thread or any clock is started.
+        self._threads = 1
+        self.extend([Extension(self.open(1), [0], 0)])
+        # A narrow matrix has too few panels for more threads.
+        self._threads = max(1, min(THREADS, llama.hidden // 64))
+        shape = len(net.weights), net.weights.dtype.name, net.width, tuple(net.heads)
+        self.signature = f"kernels {shape} {PANEL} {self._threads}"
+
+    def open(self, capacity: int) -> Cache:
+        blocks = round_up(capacity, BLOCK) // BLOCK
+        return Cache(capacity, aligned_zeros(blocks * block_size(self._net.heads)))
+
+    def _run_pass(self, parts: Sequence[Extension]) -> Logits:
+        tokens, positions, owners, wanted = flatten(parts)
+        addresses = [part.cache.state.ctypes.data for part in parts]
+        angles = np.array(positions, np.float32)[:, None] * self._frequencies
+        tiles = [0]
+        for row, (before, owner) in enumerate(pairwise(owners), 1):
+            if owner != before or row - tiles[-1] == QUERY_TILE:
+                tiles.append(row)
+        rows = Rows(
+            tokens=np.array(tokens, np.int64),
+            positions=np.array(positions, np.int64),
+            caches=np.array([addresses[owner] for owner in owners], np.int64),
+            turns=np.concatenate([np.cos(angles), np.sin(angles)], axis=1),
+            tiles=np.array([*tiles, len(tokens)], np.int64),
+            wanted=np.array(wanted, np.int64),
+        )
+        logits = np.empty((len(wanted), round_up(self.vocabulary, PANEL)), np.float32)
+        board = new_board(len(self._net.steps))
+        with _TURN:
+            arguments = self._net, rows, self._work, logits.reshape(-1), board, self._threads
+            run_together(self._threads, forward, *arguments)
+        return logits[:, : self.vocabulary]

@@ -1,0 +1,67 @@
+"""Choosing the runtime for a checkpoint."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from fairdraw.errors import UserError
+from fairdraw.files.hub import read_model_json
+from fairdraw.files.weights import list_weights
+from fairdraw.language.interface import LanguageModel
+from fairdraw.language.llama import Llama, UnsupportedError
+
+log = logging.getLogger(__name__)
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri", "/dev/nvgpu")
+_CAUSAL_ENDINGS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
+
+
+def resolve_device(name: str | None) -> str:
+    """As `choose_device`, but without importing torch where the answer is plainly the CPU."""
+    no_driver = sys.platform == "linux" and not any(Path(path).exists() for path in _GPU_DRIVERS)
+    if name == "cpu" or (name in (None, "auto") and no_driver):
+        return "cpu"
+    from fairdraw.training.devices import choose_device
+
+    return str(choose_device(name))
+
+
+def read_config(name: str, folder: Path) -> dict[str, Any]:
+    """The configuration of a causal language model."""
+    if (config := read_model_json(str(folder), ["config.json"])) is None:
+        raise UserError(f"{name} has no config.json, so it is not a transformers language model.")
+    kinds = config.get("architectures") or []
+    if config.get("is_encoder_decoder") or not all(
+        kind.endswith(_CAUSAL_ENDINGS) for kind in kinds
+    ):
+        raise UserError(f"{name} is a {', '.join(kinds)}. Give a causal language model.")
+    return config
+
+
+def load_network(name: str, folder: Path, device: str, weights: str) -> LanguageModel:
+    """`weights` is "stored", "int8", or "smallest" for int8 wherever that is implemented."""
+    config, obstacle = read_config(name, folder), f"the device {device}"
+    if device == "cpu":
+        try:
+            llama = Llama.from_config(config)
+            from fairdraw.language.cpu.runtime import CpuLlama
+
+            return CpuLlama(llama, list_weights(folder), int8=weights != "stored")
+        except UnsupportedError as error:
+            obstacle = str(error)
+    if weights == "int8":
+        raise UserError(f"--weights int8 needs the CPU fast path, which does not cover {obstacle}.")
+    if device == "cpu":
+        log.info("Running %s through transformers: the fast path lacks %s.", name, obstacle)
+
+    import torch
+
+    from fairdraw.language.stock.loading import load_module
+    from fairdraw.language.stock.pooled import PooledModel, can_pool
+    from fairdraw.language.stock.separate import SeparateModel
+
+    module = load_module(folder, place := torch.device(device))
+    if can_pool(module.config):
+        return PooledModel(module, place, graphs=place.type == "cuda")
+    return SeparateModel(module, place)
