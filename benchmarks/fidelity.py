@@ -54,6 +54,4 @@ verdict(
 )
 if stock.config.model_type == "llama":
     rounded = distances(load_model(args.model, draft="none", weights="int8", device="cpu").network)
-    print(
-        f"int8: total variation {rounded.mean():.3f} on average, {rounded.max():.3f} at most"
-    )
+    print(f"int8: total variation {rounded.mean():.3f} on average, {rounded.max():.3f} at most")

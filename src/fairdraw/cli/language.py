@@ -8,14 +8,23 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fairdraw.cli.options import AsJson, Device, Force
+from fairdraw.cli.options import (
+    AsJson,
+    Device,
+    Force,
+    MinP,
+    Raw,
+    RepetitionPenalty,
+    System,
+    Temperature,
+    TopK,
+    TopP,
+)
 from fairdraw.cli.output import progress_bar, show
 from fairdraw.errors import UserError
 
 if TYPE_CHECKING:
     from fairdraw.language import Generation, Options, TableResult, TextModel
-
-_MODELS_OWN = "Default: the model's, or"
 
 
 def generate(
@@ -34,15 +43,20 @@ def generate(
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Keep the rows that --out has.")] = False,
     batch_size: Annotated[int, Option(help="Prompts that share a pass.")] = 8,
-    temperature: Annotated[float | None, Option(help=f"0 is greedy. {_MODELS_OWN} 1.")] = None,
-    top_k: Annotated[int | None, Option(help=f"0 is off. {_MODELS_OWN} 0.")] = None,
-    top_p: Annotated[float | None, Option(help=f"1 is off. {_MODELS_OWN} 1.")] = None,
-    min_p: Annotated[float | None, Option(help=f"0 is off. {_MODELS_OWN} 0.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help=f"1 is off. {_MODELS_OWN} 1.")] = None,
-    max_tokens: Annotated[int | None, Option(help=f"New tokens. {_MODELS_OWN} 1024.")] = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
+    max_tokens: Annotated[
+        int | None, Option(help="New tokens. Default: the model's, or 1024.")
+    ] = None,
     stop: Annotated[list[str] | None, Option(help="End the text before this; may repeat.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Use no chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    raw: Raw = False,
+    system: System = None,
+    key: Annotated[
+        Path | None, Option("--key", metavar="KEY", help="Mark the text with this key.")
+    ] = None,
     draft: Annotated[
         str, Option(help="auto, none, lookup, or a smaller model with the same tokenizer.")
     ] = "auto",
@@ -66,6 +80,7 @@ def generate(
     from fairdraw.language import generate_table, load_model
     from fairdraw.language.options import Settings
     from fairdraw.language.prompt_table import PromptTable, check_output
+    from fairdraw.watermark import load_key
 
     options: Options = {
         "temperature": temperature,
@@ -81,6 +96,7 @@ def generate(
         "rule": rule,
         "draft_length": draft_length,
         "probabilities": probabilities,
+        "key": key and load_key(key),
     }
 
     def load() -> TextModel:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fairdraw.cli import diffusion, language
+from fairdraw.cli import diffusion, language, watermark
 from fairdraw.errors import UserError
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ for command in (
     diffusion.sample,
     diffusion.calibrate,
     language.generate,
+    watermark.keygen,
+    watermark.detect,
 ):
     app.command()(command)
 

@@ -17,3 +17,11 @@ Guidance = Annotated[
     float | None, Option(help="Classifier-free guidance scale; 1 is none. Default: the model's.")
 ]
 Precision = Annotated[str, Option(help="float32, or for a GPU float16 or bfloat16.")]
+
+Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the model's, or 1.")]
+TopK = Annotated[int | None, Option(help="0 is off. Default: the model's, or 0.")]
+TopP = Annotated[float | None, Option(help="1 is off. Default: the model's, or 1.")]
+MinP = Annotated[float | None, Option(help="0 is off. Default: the model's, or 0.")]
+RepetitionPenalty = Annotated[float | None, Option(help="1 is off. Default: the model's, or 1.")]
+Raw = Annotated[bool, Option("--raw", help="Use no chat template.")]
+System = Annotated[str | None, Option(help="A system message.")]

@@ -79,7 +79,7 @@ def _downloaded(model: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def text_model_folder(model: str) -> Path:
+def text_model_folder(model: str, weights: bool = True) -> Path:
     """Where a transformers checkpoint and its tokenizer lie. Only the first call downloads."""
     if folder := _local_folder(model):
         return folder
@@ -87,12 +87,14 @@ def text_model_folder(model: str) -> Path:
     from huggingface_hub import snapshot_download
 
     with _hub_errors(model):
-        if (folder := _downloaded(model)) and _is_whole(folder):
+        if (folder := _downloaded(model)) and (
+            _is_whole(folder) if weights else (folder / "tokenizer.json").is_file()
+        ):
             return folder
         # Weights come last, so that their presence vouches for the optional files.
         small = ["*.json", "*.jinja", "*.model", "vocab.txt", "merges.txt"]
         folder = Path(snapshot_download(model, allow_patterns=small, ignore_patterns="*/*"))
-        for single in _WEIGHTS:
+        for single in _WEIGHTS if weights else ():
             if (folder / "config.json").is_file() and not _is_whole(folder):
                 snapshot_download(model, allow_patterns=[single, single.replace(".", "-*-of-*.")])
     return folder

@@ -128,7 +128,7 @@ def _check_width(path: Path, width: int) -> None:
         )
 
 
-def _open_text(path: Path) -> IO[str]:
+def open_text(path: Path) -> IO[str]:
     from charset_normalizer import from_bytes
 
     opener = gzip.open if path.suffix.lower() == ".gz" else open
@@ -143,7 +143,7 @@ def _open_text(path: Path) -> IO[str]:
         sample, steps=1, chunk_size=1, threshold=10, cp_isolation=list(ENCODINGS)
     ).best()
     if match is None:
-        raise UserError(f"{path} is not text in a known encoding. Export the table again as UTF-8.")
+        raise UserError(f"{path} is not text in a known encoding. Save it again as UTF-8.")
     if match.encoding != "utf_8":
         log.warning(
             "Reading %s as %s. If text looks wrong, save it as UTF-8.", path, match.encoding
@@ -155,7 +155,7 @@ def _open_text(path: Path) -> IO[str]:
 def _utf8_copy(path: Path) -> Iterator[tuple[IO[str], IO[str], IO[bytes]]]:
     """The text of `path`, and a scratch file, as text and as bytes, for Polars to read."""
     with (
-        _open_text(path) as text,
+        open_text(path) as text,
         scratch_file(path.stat().st_size) as file,
         io.TextIOWrapper(file, "utf-8", newline="") as copy,
     ):

@@ -1,12 +1,15 @@
 """A model's tokenizer and chat template, without the seconds that importing torch takes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from fairdraw.errors import UserError
 from fairdraw.files.hub import read_model_json
@@ -15,15 +18,77 @@ Messages = Sequence[Mapping[str, Any]]
 
 # A lone surrogate, which no valid text holds.
 _CUT = "\ud800"
+_SECTION = 100_000
 
 
-class Tokenizer:
+class Vocabulary:
+    """Text to tokens and back."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend = backend
+        self.size: int = backend.get_vocab_size()
+        backend.no_truncation()
+        backend.no_padding()
+
+    @staticmethod
+    def from_json(text: str) -> "Vocabulary":
+        return Vocabulary(tokenizers.Tokenizer.from_str(text))
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def matches(self, other: "Vocabulary") -> bool:
+        """Whether ids mean the same to both. One may have a few more tokens at the end."""
+        fewer, more = sorted((self._ids, other._ids), key=len)
+        return len(fewer) >= 0.9 * len(more) and fewer.items() <= more.items()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        _require_valid(text)
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text, without special tokens."""
+        return self._backend.decode(tokens)
+
+    def encode_plain(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        """Many texts' tokens, with none added, on all cores."""
+        cut = [_sections(text) for text in texts]
+        ids = self._encode_sections(self._backend.encode_batch_fast, [*chain(*cut)])
+        found = (np.array(each.ids, np.uint32) for each in ids)
+        return [np.concatenate([*islice(found, len(sections))]) for sections in cut]
+
+    def spans(self, text: str) -> NDArray[np.int64]:
+        """The first and the end character of each token of `encode_plain`."""
+        sections = _sections(text)
+        starts = accumulate(map(len, sections), initial=0)
+        pairs = zip(
+            self._encode_sections(self._backend.encode_batch, sections), starts, strict=False
+        )
+        return np.concatenate(
+            [np.array(each.offsets, np.int64).reshape(-1, 2) + at for each, at in pairs]
+        )
+
+    @staticmethod
+    def _encode_sections(encode: Callable[..., Any], sections: list[str]) -> Iterator[Any]:
+        batch, size = [], 0
+        for section in sections:
+            _require_valid(section)
+            batch.append(section)
+            if (size := size + len(section)) > 4 * _SECTION:
+                yield from encode(batch, add_special_tokens=False)
+                batch, size = [], 0
+        yield from encode(batch, add_special_tokens=False)
+
+
+class Tokenizer(Vocabulary):
     """`named` maps such names as `eos_token` to their text. `template` is None without chat."""
 
     def __init__(self, folder: Path) -> None:
-        self._backend = _load_backend(folder)
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        super().__init__(_load_backend(folder))
         settings = read_model_json(str(folder), ["special_tokens_map.json"]) or {}
         settings |= read_model_json(str(folder), ["tokenizer_config.json"]) or {}
         self.named: dict[str, str] = {
@@ -40,23 +105,6 @@ class Tokenizer:
 
     def named_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self.named[name]) if name in self.named else None
-
-    @cached_property
-    def _vocabulary(self) -> dict[str, int]:
-        return self._backend.get_vocab()
-
-    def matches(self, other: "Tokenizer") -> bool:
-        """Whether ids mean the same to both. One may have a few more tokens at the end."""
-        fewer, more = sorted((self._vocabulary, other._vocabulary), key=len)
-        return len(fewer) >= 0.9 * len(more) and fewer.items() <= more.items()
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        _require_valid(text)
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text, without special tokens."""
-        return self._backend.decode(tokens)
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """The conversation, up to where the assistant's next turn begins.
@@ -92,8 +140,19 @@ class Tokenizer:
         return re.compile("|".join(places) or "(?!)")
 
 
+def _sections(text: str) -> list[str]:
+    """A long text in parts, cut at a space if there is one. Tokenising takes much memory."""
+    sections, start = [], 0
+    while len(text) - start > _SECTION:
+        end = start + _SECTION
+        end = space if (space := text.rfind(" ", end - 1000, end)) > 0 else end
+        sections.append(text[start:end])
+        start = end
+    return [*sections, text[start:]]
+
+
 def _require_valid(text: str) -> None:
-    if re.search("[\ud800-\udfff]", text):
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise UserError("The text is not valid Unicode. Give it in UTF-8.")
 
 

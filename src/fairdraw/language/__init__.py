@@ -3,6 +3,7 @@
 from fairdraw.language.generation import Generation, Piece, generate, generate_many, stream
 from fairdraw.language.model import TextModel, load_model
 from fairdraw.language.options import Options
+from fairdraw.language.predictor import Predictor
 from fairdraw.language.prompt_table import TableResult, generate_table
 from fairdraw.language.verification import Verdict, acceptance, residual, verify
 
@@ -10,6 +11,7 @@ __all__ = [
     "Generation",
     "Options",
     "Piece",
+    "Predictor",
     "TableResult",
     "TextModel",
     "Verdict",

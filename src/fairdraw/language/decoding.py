@@ -62,9 +62,10 @@ class Decoding:
         """Verify the drafts, given the target's logits for `to_verify`."""
         request, guesses = self.request, self.drafter.guesses
         drafts = [guess.token for guess in guesses]
-        laws = [
-            request.sampling.law(row, self._tokens + drafts[:i]) for i, row in enumerate(logits)
-        ]
+        laws = []
+        for index, row in enumerate(logits):
+            history = self._tokens + drafts[:index]
+            laws.append(request.mark(request.sampling.law(row, history), history))
         kept, last = RULES[request.rule](drafts, laws, [guess.law for guess in guesses], self._rng)
         tokens, text, reason = self._append([*drafts[:kept], last])
         self._cache.rewind(len(self._tokens) - 1)

@@ -140,9 +140,10 @@ class Drafter:
         if (missing := self._vocabulary - len(logits)) > 0:
             logits = np.pad(logits, (0, missing), constant_values=-np.inf)
         logits, sampling = logits[: self._vocabulary], self._request.sampling
-        law = sampling.law(logits, self._text)
+        plain = sampling.law(logits, self._text)
+        law = self._request.mark(plain, self._text)
         token = draw(law, self._rng)
-        sureness = (Sampling().law(logits) if sampling.greedy else law)[token]
+        sureness = (Sampling().law(logits) if sampling.greedy else plain)[token]
         tally = self._by_sureness[bisect(_SURENESS_EDGES, sureness)]
         self._add(Guess(token, law, tally), tally.chance)
 

@@ -125,7 +125,7 @@ def decode_rows(
 def _prepare(model: TextModel | Source, options: Options) -> tuple[TextModel, Settings]:
     Settings.from_options(options)  # a mistake should not wait for the model to load
     model = as_model(model)
-    return model, Settings.from_options(options, model.defaults)
+    return model, Settings.for_model(model, options)
 
 
 def stream(

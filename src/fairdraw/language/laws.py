@@ -37,6 +37,14 @@ class Sampling:
     def greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
 
+    def require_choice(self) -> None:
+        if self.greedy or self.top_k == 1 or self.top_p == 0 or self.min_p == 1:
+            raise UserError(
+                "A watermark lies in the choice among tokens, and at temperature 0, or with only "
+                "the likeliest token kept, there is none. Give a --temperature above 0, and "
+                "leave more tokens."
+            )
+
     def law(self, logits: Logits, history: Sequence[int] = ()) -> Law:
         """A pure function, so that taking tokens back cannot corrupt it."""
         scores = logits.astype(np.float64)

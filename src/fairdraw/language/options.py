@@ -9,9 +9,11 @@ from fairdraw.errors import UserError, require_between, require_choice
 from fairdraw.files.tokenizer import Messages
 from fairdraw.language.drafting import MAX_DRAFT_LENGTH
 from fairdraw.language.laws import Sampling
-from fairdraw.language.model import TextModel
-from fairdraw.language.request import Request
+from fairdraw.language.model import Source, TextModel
+from fairdraw.language.request import Request, unmarked
 from fairdraw.language.verification import RULES
+from fairdraw.watermark.keys import Key, as_key
+from fairdraw.watermark.tournament import Mark
 
 Prompt = str | Messages
 
@@ -34,6 +36,7 @@ class Options(TypedDict, total=False):
         rule: "block" (the default) or "token": how drafts are verified.
         draft_length: Draft so many tokens a round, instead of as many as pay.
         probabilities: Report the model's probability of each token.
+        key: A watermark key, or its file, to mark the text with.
     """
 
     temperature: float | None
@@ -49,6 +52,7 @@ class Options(TypedDict, total=False):
     rule: str | None
     draft_length: int | None
     probabilities: bool
+    key: Key | Source | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Settings:
     rule: str = "block"
     draft_length: int | None = None
     probabilities: bool = False
+    key: Key | None = None
 
     @classmethod
     def from_options(
@@ -76,7 +81,16 @@ class Settings:
             each.name: chosen.pop(each.name) for each in fields(Sampling) if each.name in chosen
         }
         chosen["stop"] = (stop,) if isinstance(stop := chosen["stop"], str) else tuple(stop)
+        if "key" in chosen:
+            chosen["key"] = as_key(chosen["key"])
         return cls(Sampling(**laws), **chosen)
+
+    @classmethod
+    def for_model(cls, model: TextModel, options: Options) -> "Settings":
+        settings = cls.from_options(options, model.defaults)
+        if settings.key:
+            settings.key.require_for(model.name, model.tokenizer)
+        return settings
 
     def __post_init__(self) -> None:
         require_between("--max-tokens", self.max_tokens, 1, 10**9)
@@ -87,6 +101,8 @@ class Settings:
             raise UserError(
                 f"Give up to {MAX_STOPS} stop strings, of 1 to {MAX_STOP_LENGTH:,} characters."
             )
+        if self.key:
+            self.sampling.require_choice()
         if self.raw and self.system is not None:
             raise UserError("A system message needs the chat template. Leave out --raw.")
 
@@ -110,6 +126,7 @@ class Settings:
             rule=self.rule,
             draft_length=self.draft_length,
             probabilities=self.probabilities,
+            mark=Mark(self.key.scores, len(tokens)) if self.key else unmarked,
         )
 
     def _encode(self, model: TextModel, prompt: Prompt) -> list[int]:

@@ -89,7 +89,7 @@ def generate_table(
     table = table if isinstance(table, PromptTable) else PromptTable(table)
     check_output(table, out, resume, force)
     model = as_model(model)
-    settings = Settings.from_options(options, model.defaults)
+    settings = Settings.for_model(model, options)
     for row, prompt in enumerate(table.prompts):
         try:
             settings.request(model, prompt)
@@ -119,7 +119,7 @@ def _digest(model: TextModel, settings: Settings) -> str:
     name = str(Path(model.name).resolve()) if Path(model.name).exists() else model.name
     law = [float(value) for value in vars(settings.sampling).values()]
     free = ("sampling", "rule", "draft_length")
-    rest = [value for key, value in vars(settings).items() if key not in free]
+    rest = {key: value for key, value in vars(settings).items() if value and key not in free}
     return hashlib.sha256(repr((name, model.weights, law, rest)).encode()).hexdigest()[:12]
 
 

@@ -1,14 +1,23 @@
 """What one sequence is to be decoded by."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from fairdraw.language.laws import Sampling
+from fairdraw.language.laws import Law, Sampling
+
+
+def unmarked(law: Law, history: Sequence[int]) -> Law:
+    return law
 
 
 @dataclass(frozen=True)
 class Request:
-    """`draft_length` fixes the draft tokens a round; None lets each round choose."""
+    """A prompt's tokens, and how to go on from them.
+
+    Attributes:
+        draft_length: The draft tokens a round. None lets each round choose.
+        mark: The last transform of every law, the draft's too. It must be pure.
+    """
 
     prompt: Sequence[int]
     max_tokens: int
@@ -18,6 +27,7 @@ class Request:
     rule: str = "block"
     draft_length: int | None = None
     probabilities: bool = False
+    mark: Callable[[Law, Sequence[int]], Law] = unmarked
 
     @property
     def capacity(self) -> int:
