@@ -1,5 +1,7 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -160,3 +162,12 @@ def test_a_recurrent_model_runs_without_a_draft(text_checkpoint):
 def test_mistakes_are_named(model, prompt, options, message):
     with pytest.raises(UserError, match=message):
         generate(model, prompt, **options)
+
+
+@pytest.mark.parametrize(("page", "name"), [("generation", "result"), ("watermark", "text")])
+def test_the_pages_examples_run(page, name, llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text("utf-8"), {}
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    exec(re.sub(r'"HuggingFaceTB/\S+"', lambda _: repr(str(llama)), code), names)
+    assert names[name]
