@@ -1,19 +1,28 @@
 """Whole commands, start-up included: seconds and peak memory, on usual and tenfold inputs."""
 
 import argparse
+import json
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from processes import run
+from verdicts import verdict
+
+from fairdraw.files.hub import text_model_folder, weight_files
+
+PARTS = ("diffusion", "generation", "detection")
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="google/ddpm-cifar10-32")
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
 args = parser.parse_args()
 
-# In a process of its own, since a child's peak memory starts from its parent's.
 MAKE_DATA = """
 import numpy as np, pathlib, polars, PIL.Image
 rng = np.random.default_rng(0)
@@ -27,24 +36,18 @@ for count in (100_000, 1_000_000):
 """
 
 
-def run(*arguments):
-    command = [Path(sys.executable).with_name("fairdraw"), *map(str, arguments)]
-    started = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
-
-
 def show(*arguments):
     seconds, megabytes = run(*arguments)
     print(f"{seconds:6.1f} s {megabytes:6.0f} MB  {' '.join(map(str, arguments))}", flush=True)
+    return megabytes
 
 
-seconds = statistics.median(run("--help")[0] for _ in range(9))
-print(f"{'met ' if seconds <= 0.3 else 'MISS'}  --help within 0.3 s: {seconds:.2f} s")
-with tempfile.TemporaryDirectory() as folder:
-    os.chdir(folder)
+def within(limit, name, *arguments):
+    seconds = statistics.median(run(*arguments)[0] for _ in range(5))
+    verdict(f"{name} within {limit} s", f"{seconds:.2f} s", seconds <= limit)
+
+
+def diffusion():
     subprocess.run([sys.executable, "-c", MAKE_DATA], check=True)
     for data in ("photos-200", "photos-2000", "table-100000.csv", "table-1000000.csv"):
         show("train", data, "--out", "run", "--steps", 20, "--force")
@@ -52,3 +55,46 @@ with tempfile.TemporaryDirectory() as folder:
         show("sample", "run", "--out", f"{count}.csv", "--count", count)
     for count in (1, 64, 640):
         show("sample", args.model, "--out", count, "--count", count, "--steps", 6)
+
+
+def generation():
+    within(4, "the first token at 135M", "generate", SMALL, "Hello", "--max-tokens", 1)
+    story = "Write a long story.", "--max-tokens", 128, "--seed", 0
+    for models, draft in (([SMALL], "lookup"), ([LARGE, SMALL], SMALL)):
+        files = [file for name in models for file in weight_files(text_model_folder(name))]
+        share = show("generate", models[0], *story, "--draft", draft) / sum(
+            file.stat().st_size / 1e6 for file in files
+        )
+        verdict("  peak memory under 1.5x the checkpoints", f"{share:.2f}x", share < 1.5)
+    for count in (16, 160):
+        rows = (f"Tell me about the number {number}.\n" for number in range(count))
+        Path(f"{count}.csv").write_text("prompt\n" + "".join(rows))
+        show(
+            "generate",
+            SMALL,
+            "--prompts",
+            f"{count}.csv",
+            "--out",
+            f"{count}.jsonl",
+            "--max-tokens",
+            32,
+        )
+
+
+def detection():
+    words = Path(os.__file__).read_text("utf-8").split()
+    show("keygen", SMALL, "--out", "key")
+    Path("page.txt").write_text(" ".join(random.choices(words, k=500)))
+    within(1, "one page", "detect", "page.txt", "--key", "key")
+    for megabytes in (10, 100):
+        with Path(f"{megabytes}MB.jsonl").open("w") as table:
+            while table.tell() < megabytes * 1e6:
+                print(json.dumps({"text": " ".join(random.choices(words, k=500))}), file=table)
+        show("detect", table.name, "--key", "key")
+
+
+within(0.3, "--help", "--help")
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+    for part in args.parts:
+        globals()[part]()

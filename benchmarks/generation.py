@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from diffusion_peers import HAS_BF16
 from text_peers import (
     TEMPERATURE,
     Timing,
@@ -87,11 +88,12 @@ def compare(goal, least, mine, theirs):
 
 
 def best_transformers():
+    several = torch.bfloat16 if HAS_BF16 else torch.float32  # the faster over several tokens
     candidates = {
         "float32": stock(torch.float32),
         "bfloat16": stock(torch.bfloat16),
-        "bfloat16, assisted": stock(torch.bfloat16, assistant=True),
-        "bfloat16, prompt lookup": stock(torch.bfloat16, prompt_lookup_num_tokens=5),
+        f"{several}, assisted": stock(several, assistant=True),
+        f"{several}, prompt lookup": stock(several, prompt_lookup_num_tokens=5),
         "bfloat16, compiled": stock(torch.bfloat16, compiled=True, max_cache_len=1280),
     }
     name = max(candidates, key=lambda name: trial(f"transformers {name}", candidates[name]))

@@ -17,7 +17,7 @@ from fairdraw.diffusion import calibrate, load_model, sample
 from fairdraw.nets.features import ImageFeatures
 
 OUR_CALLS = (6, 10)
-PEER_CALLS = (6, 10, 12, 14, 16, 18, 20)
+PEER_CALLS = (6, 10, 12, 18, 20)
 PEER_BATCH = 16  # faster for diffusers than 4 or 32
 CIFAR, CIFAR_TARGETS = "google/ddpm-cifar10-32", {6: 0.039, 10: 0.013}
 
@@ -73,8 +73,8 @@ def peer(name, calls, starts, network=model.network):
     )
 
 
-def ours(calls, sampler="calibrated"):
-    result = sample(model, noise=noise.numpy(), steps=calls, sampler=sampler)
+def ours(calls, sampler="calibrated", count=None):
+    result = sample(model, noise=noise[:count].numpy(), steps=calls, sampler=sampler)
     return torch.tensor(result.samples.values)
 
 
@@ -132,7 +132,7 @@ for calls in OUR_CALLS:
 reference = converged()
 print(
     "the reference, against our multistep solver at 64 calls:",
-    with_se(errors(ours(64, "multistep"))),
+    with_se(errors(ours(64, "multistep", 16))),
 )
 shortlist = {n for calls in (6, 12, 20) for n in best_peers(scheduler_candidates(), calls, 8, 2)}
 best = {}
@@ -167,7 +167,7 @@ for calls in OUR_CALLS:
         behind = max((n for n in PEER_CALLS if errors(best[n][1]).mean() >= error), default=6)
         rates = images_per_second(
             {
-                "ours": lambda calls=calls: ours(calls),
+                "ours": lambda calls=calls: ours(calls, count=32),
                 "theirs": lambda n=behind: peer(best[n][0], n, noise[:32], stock),
             },
             rounds=2,

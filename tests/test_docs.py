@@ -4,10 +4,20 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
+def run_page(name):
+    page, names = (ROOT / "docs" / name).read_text(encoding="utf-8"), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    return names
+
+
+def test_the_inference_page_runs_as_written():
+    slope = run_page("inference.md")["robust"][1]
+    assert slope.lower < 1 < slope.upper
+
+
 def test_the_python_page_runs_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs" / "python.md").read_text(encoding="utf-8"), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    names = run_page("python.md")
     assert names["values"].shape == (1000, 2)
     assert Path("points.csv").read_text().startswith("x0,x1\n")
 

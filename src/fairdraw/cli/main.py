@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and how failures end."""
 
+import io
 import logging
 import sys
 from importlib import import_module
@@ -7,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fairdraw.cli import diffusion, language, watermark
+from fairdraw.cli import diffusion, inference, language, watermark
 from fairdraw.errors import UserError
 
 app = typer.Typer(
@@ -25,6 +26,10 @@ for command in (
     language.generate,
     watermark.keygen,
     watermark.detect,
+    inference.predict,
+    inference.estimate,
+    inference.plan,
+    inference.conformal,
 ):
     app.command()(command)
 
@@ -53,6 +58,8 @@ class _Notices(logging.Handler):
 
 def main() -> None:
     """Exit with 2 on a user's mistake, 1 if the system fails us, and 130 if interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a locale's own may not hold users' text
     log = logging.getLogger("fairdraw")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)

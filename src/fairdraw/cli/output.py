@@ -1,6 +1,7 @@
 """Results on stdout, progress on stderr."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -12,8 +13,15 @@ from fairdraw.progress import Progress, Report
 _LOG_INTERVAL_SECONDS = 30
 
 
+def _finite(value: Any) -> Any:
+    """JSON has no infinity, so an unbounded figure is null."""
+    if isinstance(value, Mapping):
+        return {name: _finite(each) for name, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def show(as_json: bool, fields: Mapping[str, Any], sentence: str) -> None:
-    print(json.dumps(fields, default=str) if as_json else sentence, flush=True)
+    print(json.dumps(_finite(fields), default=str) if as_json else sentence, flush=True)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ DEFAULT_STEPS = 10
 MAX_STEPS = 50
 FEWEST_NOISES = 16
 # The default effort is set by arithmetic, not by a clock, so that a seed fixes the result.
-_CPU_FLOPS, _ACCELERATOR_FLOPS = 80e12, 3e15
+_CPU_FLOPS, _ACCELERATOR_FLOPS = 52e12, 3e15
 _MOST_TRAJECTORY_VALUES = 2**28
 _SEARCH_SHARE = 0.25
 _PURPOSE = 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from fairdraw.errors import UserError
 from fairdraw.files.atomic import refuse_overwrite
 from fairdraw.files.cache import cache_folder
-from fairdraw.files.table_writer import check_table_name, write_table
+from fairdraw.files.table_writer import beside, check_table_name, refuse_input, write_table
 
 if TYPE_CHECKING:
     import polars as pl
@@ -31,8 +31,7 @@ def journal_path(out: Path) -> Path:
 def check_journal(out: Path, source: Path, resume: bool, force: bool) -> None:
     """Refuse, before any work, an output that would cost the user something."""
     check_table_name(out)
-    if out.exists() and source.exists() and out.samefile(source):
-        raise UserError(f"{out} is the input. Write the results to another file.")
+    refuse_input(out, [source])
     if resume and force:
         raise UserError("--resume keeps finished rows and --force discards them. Choose one.")
     path = journal_path(out)
@@ -64,11 +63,12 @@ class Journal:
                 ) from error
             self._end += len(line)
 
-    def add(self, row: int, result: Record) -> None:
-        self.records[row] = {"row": row} | result
-        line = f"{json.dumps(self.records[row], ensure_ascii=False)}\n".encode()
+    def add(self, results: Mapping[int, Record]) -> None:
+        records = {row: {"row": row} | result for row, result in results.items()}
+        lines = "".join(f"{json.dumps(each, ensure_ascii=False)}\n" for each in records.values())
+        self.records |= records
         self._file.truncate(self._end)
-        self._end += self._file.write(line)
+        self._end += self._file.write(lines.encode())
         self._file.flush()
         os.fsync(self._file.fileno())
 
@@ -79,11 +79,9 @@ class Journal:
         columns = ["row", *columns]
         ordered = (self.records[row] for row in range(len(inputs)))
         rows = [{name: record.get(name) for name in columns} for record in ordered]
-        names = {name.casefold() for name in columns}
-        inputs = inputs.rename(lambda name: f"input_{name}" if name.casefold() in names else name)
-        results = pl.DataFrame(rows, infer_schema_length=None)
+        table = beside(inputs, pl.DataFrame(rows, infer_schema_length=None))
         self._file.close()
-        write_table(self._out, results.select("row").hstack(inputs).hstack(results.drop("row")))
+        write_table(self._out, table.select("row", pl.exclude("row")))
         if journal_path(self._out) != self._out:
             journal_path(self._out).unlink()
 

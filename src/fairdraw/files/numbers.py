@@ -1,14 +1,21 @@
 """A table's columns as numbers, however they are spelled. Importing this imports Polars."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
 from fairdraw.errors import UserError
 from fairdraw.files.layout import MISSING
 
+log = logging.getLogger(__name__)
+
 HABIT_ROWS = 1000
+MIN_PATTERN_ROWS = 10
+# The minus sign, and the full-width forms that East Asian keyboards type.
+_SIGNS = {"−": "-"} | {chr(ord(each) + 0xFEE0): each for each in "0123456789.+-"}
 
 
 class _Tally(NamedTuple):
@@ -49,6 +56,20 @@ def number_columns(
     if texts := [name for name in names if schema[name] == pl.String]:
         found |= _parse_texts(table, texts, required)
     return {name: found[name].fill_nan(None).alias(name) for name in names if name in found}
+
+
+def without_totals(
+    table: pl.LazyFrame, numbers: Iterable[pl.Expr], rows: int
+) -> tuple[pl.LazyFrame, int]:
+    """The table and its number of rows, less a last row that sums the others' `numbers`."""
+    last, others = pl.all().last(), pl.all().sum() - pl.all().last()
+    # Totals are often rounded. Few rows, or zeros, can add up by chance.
+    ratios = table.select(numbers).select(others / last).collect().to_numpy().ravel()
+    ratios = ratios[~np.isnan(ratios)]
+    if rows < MIN_PATTERN_ROWS or not len(ratios) or not np.allclose(ratios, 1, rtol=1e-4):
+        return table, rows
+    log.warning("Dropped the last row, which holds the totals of the others.")
+    return table.head(rows - 1), rows - 1
 
 
 def _parse_texts(table: pl.LazyFrame, names: list[str], required: bool) -> dict[str, pl.Expr]:
@@ -115,7 +136,7 @@ def _counts(cells: pl.Expr) -> list[pl.Expr]:
 
 
 def _trim(cells: pl.Expr) -> pl.Expr:
-    return cells.str.strip_chars().str.replace("−", "-", literal=True)
+    return cells.str.strip_chars().str.replace_many(_SIGNS)
 
 
 def _is_present(text: pl.Expr) -> pl.Expr:

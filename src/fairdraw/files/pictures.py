@@ -53,7 +53,7 @@ def save_trajectory(path: Path, states: np.ndarray, estimates: np.ndarray) -> No
         grid(pairs.swapaxes(0, 2).reshape(-1, *shape), frames).save(path)
 
 
-def _figure(width: float, height: float) -> "Figure":
+def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # slow to import
 
     return Figure((width, height), layout="constrained")
@@ -64,7 +64,7 @@ def save_loss_curve(path: Path, losses: np.ndarray) -> None:
     steps = np.flatnonzero(np.isfinite(losses))
     stretches = np.array_split(steps, max(1, min(200, len(steps))))
     points = [(each.mean() + 1, losses[each].mean()) for each in stretches if len(each)]
-    figure = _figure(6, 3.5)
+    figure = new_figure(6, 3.5)
     axes = figure.subplots()
     axes.plot(*zip(*points, strict=True), marker=".", markersize=3)
     axes.set(xlabel="step", ylabel="loss", yscale="log" if (losses > 0).any() else "linear")
@@ -74,7 +74,7 @@ def save_loss_curve(path: Path, losses: np.ndarray) -> None:
 def save_scatter(path: Path, vectors: np.ndarray, names: Sequence[str]) -> None:
     """Histograms and pairwise scatter plots of the first three coordinates."""
     count = min(3, vectors.shape[1])
-    figure = _figure(2 + 2 * count, 1.5 + 2 * count)
+    figure = new_figure(2 + 2 * count, 1.5 + 2 * count)
     for (row, column), axes in np.ndenumerate(figure.subplots(count, count, squeeze=False)):
         if row == column:
             axes.hist(vectors[:, row], bins=50)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fairdraw.errors import UserError
-from fairdraw.files.atomic import atomic_path
+from fairdraw.files.atomic import atomic_path, refuse_overwrite
 
 if TYPE_CHECKING:
     import polars as pl
 
 _SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
-_FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.]+$))")
+_FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]+([eE][-+]?\d+)?$))")
 _EXCEL_ROWS, _EXCEL_CELL = 1_048_575, 32_767
 
 
@@ -26,6 +28,31 @@ def as_text(cell: str) -> str:
 def check_table_name(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES or path.is_dir():
         raise UserError(f"Cannot write a table to {path}. Name a {', '.join(_SUFFIXES)} file.")
+
+
+def refuse_input(out: Path, sources: Iterable[object]) -> None:
+    for source in (Path(each) for each in sources if isinstance(each, str | os.PathLike)):
+        if out.exists() and source.exists() and out.samefile(source):
+            raise UserError(f"{out} is the input. Write the results to another file.")
+
+
+def check_new_table(out: Path, sources: Iterable[object], force: bool) -> None:
+    check_table_name(out)
+    refuse_input(out, sources)
+    refuse_overwrite(out, force)
+
+
+def beside(inputs: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
+    """Both tables' columns. An input named as a result gets `input_` before its name."""
+    taken = {name.casefold() for name in (*results.columns, *inputs.columns)}
+
+    def renamed(name: str) -> str:
+        while name.casefold() in taken:
+            name = f"input_{name}"
+        return name
+
+    clashing = {name.casefold() for name in results.columns}
+    return inputs.rename(lambda n: renamed(n) if n.casefold() in clashing else n).hstack(results)
 
 
 def write_table(path: Path, table: pl.DataFrame) -> None:

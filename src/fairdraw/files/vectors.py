@@ -10,7 +10,7 @@ import polars as pl
 
 from fairdraw.errors import UserError
 from fairdraw.files.names import listing
-from fairdraw.files.numbers import column, number_columns
+from fairdraw.files.numbers import MIN_PATTERN_ROWS, column, number_columns, without_totals
 from fairdraw.files.scratch import CHUNK_VALUES, spool
 from fairdraw.files.tables import find_column, scan_table, table_errors
 
@@ -22,7 +22,6 @@ ID_NAME = re.compile(
 )
 # Shorter than the list for numbers: "none" and "-" are often real classes.
 MISSING_LABELS = ("", "?", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
-MIN_PATTERN_ROWS = 10
 
 
 def read_vectors(
@@ -36,9 +35,7 @@ def read_vectors(
             raise UserError(f"{path} has no rows of data. Export the table again.")
         label = None if labels is None else find_column(table, labels)
         numbers = _choose_columns(path, table, columns, label, rows)
-        if _ends_in_totals(table.select(numbers.values()), rows):
-            log.warning("Dropped the last row, which holds the totals of the others.")
-            table, rows = table.head(rows - 1), rows - 1
+        table, rows = without_totals(table, numbers.values(), rows)
         classes = [_class_text(table, label)] if label is not None and use_classes else []
         vectors, found = _complete_rows(
             table.select(*numbers.values(), *classes), rows, len(numbers)
@@ -76,14 +73,6 @@ def _choose_columns(
     if others := [name for name in names if name not in numbers and name not in ids]:
         log.warning("Left out, as not numbers: %s.", listing(others, 30))
     return numbers
-
-
-def _ends_in_totals(numbers: pl.LazyFrame, rows: int) -> bool:
-    last, others = pl.all().last(), pl.all().sum() - pl.all().last()
-    # Totals are often rounded. Few rows, or zeros, can add up by chance.
-    ratios = numbers.select(others / last).collect().to_numpy()[0]
-    ratios = ratios[~np.isnan(ratios)]
-    return rows >= MIN_PATTERN_ROWS and len(ratios) > 0 and np.allclose(ratios, 1, rtol=1e-4)
 
 
 def _class_text(table: pl.LazyFrame, name: str) -> pl.Expr:

@@ -1,6 +1,7 @@
 """Language models: text with exactly the model's own law, made faster by speculation."""
 
 from fairdraw.language.generation import Generation, Piece, generate, generate_many, stream
+from fairdraw.language.judging import Predicted, predict
 from fairdraw.language.model import TextModel, load_model
 from fairdraw.language.options import Options
 from fairdraw.language.predictor import Predictor
@@ -11,6 +12,7 @@ __all__ = [
     "Generation",
     "Options",
     "Piece",
+    "Predicted",
     "Predictor",
     "TableResult",
     "TextModel",
@@ -20,6 +22,7 @@ __all__ = [
     "generate_many",
     "generate_table",
     "load_model",
+    "predict",
     "residual",
     "stream",
     "verify",

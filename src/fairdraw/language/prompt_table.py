@@ -156,7 +156,7 @@ def _run(
         totals.seconds = time.perf_counter() - started
         if result := piece.result:
             if journal:
-                journal.add(result.row, result.as_dict() | {"settings": digest})
+                journal.add({result.row: result.as_dict() | {"settings": digest}})
             totals.rows += 1
             early[result.row] = result
             while told < len(todo) and todo[told][0] in early:

@@ -90,7 +90,9 @@ class TableScores(Scores):
     def __init__(self, layer_keys: Sequence[int], table: NDArray[np.uint8], width: int) -> None:
         super().__init__(len(layer_keys), width)
         self._layer_keys, self._table = np.array(layer_keys, np.int64), table
-        self._bits = np.array([1 << layer for layer in range(self.layers)], self.all_layers.dtype)
+        self._bits: Words = np.array(
+            [1 << layer for layer in range(self.layers)], self.all_layers.dtype
+        )
         # Wrapping at 2⁶⁴ leaves a hash's remainder alone if the size is a power of two. The words
         # can then be listed once.
         self._words: Words | None = None

@@ -13,23 +13,27 @@ from fairdraw.files.names import listing
 from fairdraw.language.llama import FAMILY
 
 
-def load_module(folder: Path, device: torch.device) -> Any:
-    from transformers import AutoModelForCausalLM
-
+def load_checked(kind: Any, folder: Path, dtype: torch.dtype | str) -> Any:
+    """The model as the transformers class `kind`, refused if any weight would be left random."""
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype="auto" if device.type == "cuda" else torch.float32,
-            trust_remote_code=False,
-            output_loading_info=True,
+        module, report = kind.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     except (ValueError, OSError, ImportError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
-        raise UserError(f"Cannot load {folder} as a causal language model: {cause}.") from error
+        raise UserError(f"transformers cannot load {folder}: {cause}.") from error
     if missing := report["missing_keys"]:
         raise UserError(
             f"{folder} has no weights for {listing(sorted(missing), 3)}. Fetch it again."
         )
+    return module
+
+
+def load_module(folder: Path, device: torch.device) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    dtype = "auto" if device.type == "cuda" else torch.float32
+    module = load_checked(AutoModelForCausalLM, folder, dtype)
     if device.type == "cuda":
         keep_matrices_narrow(module)
     return module.float().to(device).eval().requires_grad_(False)
