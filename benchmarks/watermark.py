@@ -6,7 +6,7 @@ import re
 import statistics
 import time
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
@@ -36,12 +36,21 @@ FORMS = {
     "zh": ["请用中文写一个关于{}的长故事。", "请用中文写一篇关于{}的文章。", "请用中文详细介绍{}。",
            "请用中文说说人们为什么喜欢{}。", "请用中文写一封关于{}的信。"],
 }  # fmt: skip
+QUESTIONS = [
+    "Why is the sky blue?",
+    "How do vaccines work?",
+    "What is inflation?",
+    "Who was Euler?",
+]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("human", type=Path, help="has human-en.jsonl and human-zh.jsonl")
 parser.add_argument("--size", default="360M", help="of SmolLM2")
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--layers", type=int)
+parser.add_argument("--languages", nargs="+", choices=TOPICS, default=TOPICS, help="for power")
+parser.add_argument("--rounds", type=int, default=2, help="of 50 texts each, for power")
+parser.add_argument("--kinds", nargs="+", default=["essays", "questions"], help="for variety")
 args = parser.parse_args()
 
 model = load_model(hub_name(args.size), draft="none", device="cpu")
@@ -115,9 +124,9 @@ def tokens_for_90(rates):
 
 def power():
     names = ("mean score", "text-only", "model-aware")
-    for language in TOPICS:
+    for language in args.languages:
         texts = []
-        for prompts in prompts_in(language) * 2:
+        for prompts in prompts_in(language) * args.rounds:
             texts += [
                 (key, each) for key in [new_key()] for each in write(prompts, LENGTHS[-1], key)
             ]
@@ -213,22 +222,17 @@ def variety():
         first, second = ({tuple(x[i : i + 4]) for i in range(len(x) - 3)} for x in (a, b))
         return len(first & second) / max(1, min(len(first), len(second)))
 
-    prompts = [group[index] for index, group in enumerate(prompts_in("en")[:4])]
-    for layers, width in [(0, 4), (4, 4), (10, 4), (15, 4), (30, 4), (10, 8)]:
-        like, overlaps, distinct, z = (
-            keygen(model.name, layers=layers or 1, context_width=width),
-            [],
-            [],
-            [],
-        )
-        for prompt in prompts:
+    essays = [group[index] for index, group in enumerate(prompts_in("en")[:4])]
+    for kind, layers in product(args.kinds, (0, 4, 10, 15, 30)):
+        like, overlaps, distinct, z = keygen(model.name, layers=layers or 1), [], [], []
+        for prompt in essays if kind == "essays" else QUESTIONS:
             key = new_key(like)
             answers = [x.token_ids for x in write([prompt] * 12, 64, key if layers else None)]
             overlaps.append(np.mean([shared(*pair) for pair in combinations(answers, 2)]))
             distinct.append(len(set(map(tuple, answers))))
             z += map(z_score, score_tokens(key.scores, answers))
         print(
-            f"{layers:2} layers, width {width}: {np.mean(distinct):.1f} distinct of 12; "
+            f"{kind}, {layers:2} layers: {np.mean(distinct):.1f} distinct of 12; "
             f"{np.mean(overlaps):.0%} ± {np.std(overlaps, ddof=1) / 2:.0%} of 4-grams shared; "
             f"text-only z {np.mean(z):.1f}", flush=True,
         )  # fmt: skip

@@ -88,11 +88,18 @@ def test_logits_agree_with_transformers(text_checkpoint, runtime, kind, changes)
         assert distance(folder, tokens, logits) < 1e-4
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 20})])
+@pytest.mark.parametrize(
+    ("kind", "changes", "weights"),
+    [
+        ("llama", {}, "stored"),
+        ("mistral", {"sliding_window": 20}, "stored"),
+        ("llama", {"intermediate_size": 600}, "int8"),
+    ],
+)
 def test_the_fast_path_gives_the_same_bits_however_tokens_are_grouped(
-    text_checkpoint, kind, changes
+    text_checkpoint, kind, changes, weights
 ):
-    network = load(text_checkpoint(kind, **changes))
+    network = load(text_checkpoint(kind, **changes), weights)
     cache = network.open(300)
     singly = [network.extend([Extension(cache, [token], 1)])[0] for token in TEXTS[1]]
     assert np.array_equal(np.concatenate(singly), read_in_pieces(network)[1])

@@ -79,6 +79,23 @@ def _tile(rows: int, left: Any, right: Any, result: Any, depth: int) -> None:
         _put(f, out, out_at + 5 * out_stride, add)
 
 
+@helper
+def _two_slabs(left: Any, right: Any, result: Any) -> None:
+    """One row has too few sums to hide an addition's latency. They are added as `_tile` would."""
+    values, at = left
+    panel, panel_at, fetch_at = right
+    out, out_at, add = result
+    first = second = zeros(), zeros()
+    for k in range(SLAB):
+        prefetch_pair(panel, fetch_at + 2 * k * PANEL)
+        prefetch_pair(panel, fetch_at + (2 * k + 1) * PANEL)
+        first = _add(first, values, at + k, load_pair(panel, panel_at + k * PANEL))
+        later = SLAB + k
+        second = _add(second, values, at + later, load_pair(panel, panel_at + later * PANEL))
+    _put(first, out, out_at, add)
+    _put(second, out, out_at, np.bool_(True))
+
+
 @routine
 def multiply(rows: int, left: Any, right: Any, result: Any, depth: int) -> None:
     """`rows` × `depth` values times a panel of `depth` rows.
@@ -95,7 +112,13 @@ def multiply(rows: int, left: Any, right: Any, result: Any, depth: int) -> None:
     least, longer = divmod(rows, tiles)
     # Each tile prefetches its share, which keeps the memory busy while the others compute.
     fetch_step = -(-PANEL // tiles)
-    for start in range(0, depth, SLAB):
+    # Wider weights wait for memory instead, and arrive sooner as one stream.
+    paired = depth - depth % (2 * SLAB) if rows == 1 and panel.itemsize == 1 else 0
+    for start in range(0, paired, 2 * SLAB):
+        slab_at = panel_at + start * PANEL
+        both = panel, slab_at, slab_at + 2 * ahead
+        _two_slabs((values, at + start), both, (out, out_at, add or start > 0))
+    for start in range(paired, depth, SLAB):
         span, slab_at, row = min(SLAB, depth - start), panel_at + start * PANEL, 0
         for tile in range(tiles):
             count = least + (tile < longer)
