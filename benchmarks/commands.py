@@ -58,6 +58,7 @@ def diffusion():
 
 
 def generation():
+    run("generate", SMALL, "Hello", "--max-tokens", 1)  # compiles, if need be
     within(4, "the first token at 135M", "generate", SMALL, "Hello", "--max-tokens", 1)
     story = "Write a long story.", "--max-tokens", 128, "--seed", 0
     for models, draft in (([SMALL], "lookup"), ([LARGE, SMALL], SMALL)):

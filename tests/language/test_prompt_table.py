@@ -154,3 +154,9 @@ def test_a_killed_command_loses_no_finished_row(llama, tmp_path):
     written = pl.read_ndjson(out)
     assert written["row"].to_list() == list(range(400))
     assert all(written["seconds"][each["row"]] == each["seconds"] for each in finished)
+
+
+def test_a_table_of_prompts_alone(llama, tmp_path):
+    (tmp_path / "alone.csv").write_text("prompt\nthe fox\nthe dog\n")
+    generate_table(llama, tmp_path / "alone.csv", tmp_path / "alone.parquet", max_tokens=2)
+    assert pl.read_parquet(tmp_path / "alone.parquet")["prompt"].to_list() == ["the fox", "the dog"]

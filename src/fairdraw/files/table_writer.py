@@ -52,7 +52,8 @@ def beside(inputs: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
         return name
 
     clashing = {name.casefold() for name in results.columns}
-    return inputs.rename(lambda n: renamed(n) if n.casefold() in clashing else n).hstack(results)
+    inputs = inputs.rename(lambda name: renamed(name) if name.casefold() in clashing else name)
+    return inputs.hstack(results) if inputs.width else results
 
 
 def write_table(path: Path, table: pl.DataFrame) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -18,8 +18,21 @@ from fairdraw.language.cpu.teamwork import team
 from fairdraw.language.llama import Llama, UnsupportedError
 from fairdraw.nets.cpu.simd import HAS_FLOAT16, LANES, LINE, Floats
 
-# Rows of stored matrices, as (tensor, first row, end), that make up one panel's columns.
+# Rows that are packed at once: whole panels, and enough of them to hide Python's overhead.
+_BAND = 256
+
+# Rows of stored matrices, as (tensor, first row, end).
 Pieces = list[tuple[StoredTensor, int, int]]
+
+
+class _Band(NamedTuple):
+    """Rows that fill every `stride`th panel from the given offsets on."""
+
+    pieces: Pieces
+    biases: Floats
+    weights_at: int
+    vectors_at: int
+    stride: int
 
 
 def pack(llama: Llama, tensors: Mapping[str, StoredTensor], int8: bool) -> Network:
@@ -34,12 +47,7 @@ def pack(llama: Llama, tensors: Mapping[str, StoredTensor], int8: bool) -> Netwo
     weights, vectors = aligned_zeros(packer.weights, holder), aligned_zeros(packer.vectors)
     for at, values in packer.constants:
         vectors[at : at + len(values)] = values
-
-    def fill(panel: tuple[Pieces, int, int]) -> None:
-        pieces, weights_at, scales_at = panel
-        _fill_panel(pieces, weights[weights_at:], vectors[scales_at:])
-
-    list(team(os.getpid()).map(fill, packer.panels))
+    list(team(os.getpid()).map(lambda band: _fill(band, weights, vectors), packer.bands))
     padded, layers = round_up(llama.head_size, PANEL), len(llama.windows)
     heads = Heads(
         llama.heads, llama.key_heads, llama.head_size, padded, layers, int(llama.normed_heads)
@@ -48,28 +56,34 @@ def pack(llama: Llama, tensors: Mapping[str, StoredTensor], int8: bool) -> Netwo
     return Network(steps, weights, vectors, heads, width, llama.epsilon)
 
 
-def _fill_panel(pieces: Pieces, weights: NDArray[Any], scales: Floats) -> None:
-    parts = [tensor.read(start, stop) for tensor, start, stop in pieces]
+def _fill(band: _Band, weights: NDArray[Any], vectors: Floats) -> None:
+    parts = [tensor.read(start, stop) for tensor, start, stop in band.pieces]
     parts = [part if part.dtype == weights.dtype else as_float32(part) for part in parts]
     rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
-    scales[: len(rows)] = 1
+    panels, columns = np.divmod(np.arange(len(rows)), PANEL)
+    panels *= band.stride
+    places = band.vectors_at + 2 * PANEL * panels + columns
+    vectors[places], vectors[places + PANEL] = 1, band.biases
     if weights.dtype == np.int8:
-        scales[: len(rows)] = np.maximum(np.abs(rows).max(1), 1e-30) / 127
-        rows = np.rint(rows / scales[: len(rows), None]).astype(np.int8)
-    columns = np.arange(len(rows))
+        vectors[places] = np.maximum(np.abs(rows).max(1), 1e-30) / 127
+        rows = np.rint(rows / vectors[places, None]).astype(np.int8)
     if weights.dtype == np.uint16:  # the order in which `load_pair` reads bfloat16
         columns = columns % LANES * 2 + columns // LANES
-    _transpose(rows, columns, weights[: rows.shape[1] * PANEL].reshape(-1, PANEL))
+    _transpose(rows, band.weights_at + panels * rows.shape[1] * PANEL + columns, weights)
 
 
 @njit(nogil=True, cache=True)
-def _transpose(rows: NDArray[Any], columns: NDArray[np.int64], panel: NDArray[Any]) -> None:
-    for start in range(0, len(panel), 128):
-        part = panel[start : start + 128]
-        for row in range(len(rows)):
-            values, column = rows[row, start : start + 128], np.uint64(columns[row])
-            for index in range(len(values)):
-                part[index, column] = values[index]
+def _transpose(rows: NDArray[Any], starts: NDArray[np.int64], weights: NDArray[Any]) -> None:
+    """Each row becomes a panel's column, from its start on. Tiles keep both sides in the cache."""
+    for first in range(0, len(rows), PANEL):
+        for start in range(0, rows.shape[1], 128):
+            for row in range(first, min(first + PANEL, len(rows))):
+                values, column = (
+                    rows[row, start : start + 128],
+                    weights[starts[row] + start * PANEL :],
+                )
+                for index in range(len(values)):
+                    column[np.uint64(index * PANEL)] = values[index]
 
 
 class _Packer:
@@ -79,7 +93,7 @@ class _Packer:
         self.llama, self.tensors = llama, tensors
         self.weights = self.vectors = 0
         self.steps: list[tuple[int, ...]] = []
-        self.panels: list[tuple[Pieces, int, int]] = []
+        self.bands: list[_Band] = []
         self.constants: list[tuple[int, Floats]] = []
 
     def lay_out(self) -> int:
@@ -159,18 +173,19 @@ class _Packer:
 
     def _matrix(self, depth: int, *stacks: dict[str, int]) -> tuple[int, ...]:
         """Each stack names matrices, with their heights. The stacks' panels alternate."""
-        cut = [self._cut(depth, stack) for stack in stacks]
-        data = depth, len(cut[0]), self.weights, self.vectors
-        for unit in zip(*cut, strict=True):
-            for pieces, biases in unit:
-                self.panels.append((pieces, self.weights, self.vectors))
-                self.constants.append((self.vectors + PANEL, biases))
-                self.weights += depth * PANEL
-                self.vectors += 2 * PANEL
+        units = -(-sum(stacks[0].values()) // PANEL)
+        data = depth, units, self.weights, self.vectors
+        for index, stack in enumerate(stacks):
+            for number, (pieces, biases) in enumerate(self._cut(depth, stack)):
+                columns = number * _BAND * len(stacks) + index * PANEL
+                places = self.weights + columns * depth, self.vectors + 2 * columns
+                self.bands.append(_Band(pieces, biases, *places, len(stacks)))
+        self.weights += units * len(stacks) * PANEL * depth
+        self.vectors += units * len(stacks) * PANEL * 2
         return data
 
     def _cut(self, depth: int, stack: dict[str, int]) -> list[tuple[Pieces, Floats]]:
-        """The pieces and biases of each panel of the stacked matrices."""
+        """The pieces and biases of each band of the stacked matrices."""
         tensors = [self._tensor(f"{name}.weight", rows, depth) for name, rows in stack.items()]
         biases = np.concatenate(
             [
@@ -184,11 +199,11 @@ class _Packer:
         return [
             (
                 [
-                    (tensor, max(0, start - top), start + PANEL - top)
+                    (tensor, max(0, start - top), start + _BAND - top)
                     for tensor, top in zip(tensors, tops, strict=False)
-                    if top - PANEL < start < top + tensor.shape[0]
+                    if top - _BAND < start < top + tensor.shape[0]
                 ],
-                biases[start : start + PANEL],
+                biases[start : start + _BAND],
             )
-            for start in range(0, tops[-1], PANEL)
+            for start in range(0, tops[-1], _BAND)
         ]
