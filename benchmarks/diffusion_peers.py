@@ -53,6 +53,8 @@ def scheduler_candidates():
 def run_scheduler(network, scheduler, steps, noise):
     """The loop of diffusers' pipelines, with the state kept in float32."""
     scheduler.set_timesteps(steps)
+    if hasattr(scheduler, "set_begin_index"):  # or two equal first time steps derail it
+        scheduler.set_begin_index(0)
     state = noise * scheduler.init_noise_sigma
     for step in scheduler.timesteps:
         output = network(state, step.float()[None]).float()
