@@ -259,7 +259,7 @@ def marking():
         for top_k in (0, 40):
             _, lost = cost(replace(large, drafts=Drafts()), 20, rounds, top_k=top_k)
             verdict(f"marking at {size}, top-k {top_k}, costs under 5%", f"{lost:.1%}", lost < 0.05)
-    runs, _ = cost(large, 128, 8)
+    runs, _ = cost(large, 128, 20)
     (marked, marked_passes), (plain, plain_passes) = (
         np.sum([(t.seconds, t.passes) for t in side], 0) for side in zip(*runs, strict=True)
     )
@@ -317,9 +317,16 @@ def scoring():
     both = stock(theirs.compute_g_values, theirs.compute_context_repetition_mask)
     measured = f"{mine:,.0f} against {both:,.0f} tokens/s: {mine / both:.1f}x"
     verdict("scores and repeats at 10x transformers'", measured, mine >= 10 * both)
-    print(
-        f"transformers' scores without its repeats: {stock(theirs.compute_g_values):,.0f} tokens/s"
-    )
+    windows = np.lib.stride_tricks.sliding_window_view(tokens, WIDTH + 1, axis=1)
+
+    def bare():
+        for part in np.split(windows, 8):
+            grams = part.reshape(-1, WIDTH + 1)
+            first_key.scores.at(grams[:, :-1], grams[:, -1])
+
+    mine, alone = rate(bare, tokens.size), stock(theirs.compute_g_values)
+    measured = f"{mine:,.0f} against {alone:,.0f} tokens/s: {mine / alone:.1f}x"
+    verdict("scores alone at 10x transformers'", measured, mine >= 10 * alone)
     whole = rate(
         lambda: list(detect_many(HUMAN["en"], first_key)),
         sum(len(retokenised(x)) for x in HUMAN["en"]),

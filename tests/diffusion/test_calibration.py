@@ -41,7 +41,8 @@ def assert_calibration_gains(model, count, **options):
         np.sqrt(((draw(name, 6) - exact) ** 2).reshape(count, -1).mean(1))
         for name in ("auto", "multistep")
     )
-    gains = plain - fitted
+    # On a log scale, as a few noises that land on another image would swamp the rest.
+    gains = np.log(plain / fitted)
     assert result.helps
     assert gains.mean() > 4 * gains.std() / count**0.5
 

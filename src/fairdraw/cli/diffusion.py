@@ -46,6 +46,12 @@ def train(
     minutes: Annotated[float | None, Option(help="The time budget. Default: 10.")] = None,
     steps: Annotated[int | None, Option(help="Optimiser steps, instead of --minutes.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue RUN by its stored plan.")] = False,
+    init: Annotated[
+        str | None, Option(metavar="MODEL", help="Start from this run or DDPM checkpoint.")
+    ] = None,
+    rank: Annotated[
+        int | None, Option(help="With --init: train only a LoRA adapter of this rank.")
+    ] = None,
     size: Annotated[str | None, Option(help="The image size to train at: 32, or 48x64.")] = None,
     column: Annotated[list[str] | None, Option(help="A table's column to use; may repeat.")] = None,
     labels: Annotated[
@@ -66,7 +72,10 @@ def train(
         int | None, Option(help="The schedule's length T. Default: 1000.")
     ] = None,
     batch_size: Annotated[int | None, Option(help="Examples per optimiser step.")] = None,
-    learning_rate: Annotated[float | None, Option(help="Muon's peak rate. Default: 0.02.")] = None,
+    learning_rate: Annotated[
+        float | None,
+        Option(help="The peak rate. Default: 0.02; with --init 1e-4, or 1e-3 with --rank."),
+    ] = None,
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
     device: Device = None,
     force: Force = False,
@@ -82,6 +91,8 @@ def train(
             minutes=minutes,
             steps=steps,
             resume=resume,
+            init=init,
+            rank=rank,
             method=method,
             recipe=recipe,
             network=network,

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from fairdraw.cli.options import (
+    AdapterName,
     AsJson,
     Device,
     Force,
+    LanguageModelName,
     MinP,
     Raw,
     RepetitionPenalty,
@@ -28,9 +30,7 @@ if TYPE_CHECKING:
 
 
 def generate(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A causal language model's folder or hub name.")
-    ],
+    model: LanguageModelName,
     prompt: Annotated[
         str | None, Argument(metavar="[PROMPT]", help="Default: standard input.")
     ] = None,
@@ -57,6 +57,7 @@ def generate(
     key: Annotated[
         Path | None, Option("--key", metavar="KEY", help="Mark the text with this key.")
     ] = None,
+    adapter: AdapterName = None,
     draft: Annotated[
         str, Option(help="auto, none, lookup, or a smaller model with the same tokenizer.")
     ] = "auto",
@@ -100,7 +101,9 @@ def generate(
     }
 
     def load() -> TextModel:
-        return load_model(model, draft=draft, lookup=lookup, weights=weights, device=device)
+        return load_model(
+            model, adapter=adapter, draft=draft, lookup=lookup, weights=weights, device=device
+        )
 
     # Whatever can be refused is refused before the model loads.
     Settings.from_options(options)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fairdraw.cli import diffusion, inference, language, watermark
+from fairdraw.cli import diffusion, inference, language, tuning, watermark
 from fairdraw.errors import UserError
 
 app = typer.Typer(
@@ -24,6 +24,8 @@ for command in (
     diffusion.sample,
     diffusion.calibrate,
     language.generate,
+    tuning.tune,
+    tuning.merge,
     watermark.keygen,
     watermark.detect,
     inference.predict,

@@ -10,6 +10,9 @@ ModelName = Annotated[
         metavar="MODEL", help="A run folder, or a diffusers DDPM checkpoint's folder or hub name."
     ),
 ]
+LanguageModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A causal language model's folder or hub name.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print each result as a line of JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: the best present.")]
 Force = Annotated[bool, Option("--force", help="Replace existing output.")]
@@ -18,6 +21,9 @@ Guidance = Annotated[
 ]
 Precision = Annotated[str, Option(help="float32, or for a GPU float16 or bfloat16.")]
 
+AdapterName = Annotated[
+    str | None, Option("--adapter", metavar="DIR", help="A LoRA adapter's folder or hub name.")
+]
 Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the model's, or 1.")]
 TopK = Annotated[int | None, Option(help="0 is off. Default: the model's, or 0.")]
 TopP = Annotated[float | None, Option(help="1 is off. Default: the model's, or 1.")]

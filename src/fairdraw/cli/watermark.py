@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from fairdraw.cli.options import (
+    AdapterName,
     AsJson,
     Device,
     Force,
@@ -89,6 +90,7 @@ def detect(
     model: Annotated[
         str | None, Option(help="Use the model-aware test, which needs far fewer tokens.")
     ] = None,
+    adapter: AdapterName = None,
     prompt: Annotated[
         str | None, Option(help="With --model: the prompt, where no table gives one.")
     ] = None,
@@ -118,9 +120,10 @@ def detect(
         "repetition_penalty": repetition_penalty,
         "system": system,
     }
-    if model is None and (raw or any(each is not None for each in (prompt, *options.values()))):
+    given = (adapter, prompt, *options.values())
+    if model is None and (raw or any(each is not None for each in given)):
         raise UserError(
-            "The prompt and the sampling options serve the model-aware test. Add --model."
+            "The adapter, prompt and sampling options serve the model-aware test. Add --model."
         )
     require_level(level)
     if html:
@@ -139,7 +142,8 @@ def detect(
 
         loaded.require_own("The model-aware test")
         options["raw"] = raw
-        predictor = Predictor(load_model(model, draft="none", device=device), **options)
+        reader = load_model(model, adapter=adapter, draft="none", device=device)
+        predictor = Predictor(reader, **options)
     texts = (text._replace(prompt=text.prompt or prompt) for text in texts)
     results = _shown(detect_many(texts, loaded, level=level, fdr=fdr, model=predictor), as_json)
     if html:

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,6 +19,7 @@ from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.schedule import Schedule
 from fairdraw.errors import UserError, require_choice
 from fairdraw.files.hub import find_model_file, read_model_json
+from fairdraw.nets.stock_unet import StockUNet
 from fairdraw.nets.unet import UNet, UNetConfig, with_current_names
 
 _WEIGHT_FILES = [
@@ -25,20 +27,6 @@ _WEIGHT_FILES = [
     for ending in ("safetensors", "bin")
     for folder in ("unet/", "")
 ]
-
-
-class _StockUNet(nn.Module):
-    """diffusers' own network, for the variants that `UNet` does not implement."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        from diffusers import UNet2DModel  # slow to import
-
-        super().__init__()
-        self.unet = UNet2DModel.from_config(dict(config))
-
-    def forward(self, images: Tensor, times: Tensor, classes: Tensor | None = None) -> Tensor:
-        learned = self.unet.config.time_embedding_type == "learned"
-        return self.unet(images, times.round().long() if learned else times, classes).sample
 
 
 def schedule_from_diffusers(config: Mapping[str, Any]) -> Schedule:
@@ -83,9 +71,9 @@ def _load_network(name: str, config: Mapping[str, Any]) -> nn.Module:
         raise UserError(f"{name} has no diffusion_pytorch_model.safetensors. Fetch it again.")
     ours = UNetConfig.from_diffusers(config)
     with torch.device("meta" if ours else "cpu"):
-        network = UNet(ours) if ours else _StockUNet(config)
+        network = UNet(ours) if ours else StockUNet(config)
     try:
-        holder = network.unet if isinstance(network, _StockUNet) else network
+        holder = network.unet if isinstance(network, StockUNet) else network
         holder.load_state_dict(_read_weights(path), assign=True)
     except RuntimeError as error:
         detail = " ".join(str(error).split())[:300]
@@ -119,8 +107,10 @@ def load_checkpoint(name: str) -> Model:
             "input itself and says nothing of the image. Such a schedule needs v_prediction."
         )
     sides = np.broadcast_to(config["sample_size"], 2).tolist()
+    network = _load_network(name, config)
+    ours = isinstance(network, UNet) and {"kind": "unet", "config": asdict(network.config)}
     return Model(
-        _load_network(name, config),
+        network,
         schedule,
         target,
         Pixels([config.get("in_channels", 3), *sides]),
@@ -128,4 +118,5 @@ def load_checkpoint(name: str) -> Model:
         clip=scheduler.get("clip_sample", False),
         large_variance=str(scheduler.get("variance_type")).startswith("fixed_large"),
         identity=json.dumps({k: v for k, v in config.items() if k[0] != "_"}, sort_keys=True),
+        blueprint=ours or {"kind": "diffusers", "config": config},
     )

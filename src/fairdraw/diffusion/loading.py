@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import torch
-
 from fairdraw.diffusion.checkpoints import load_checkpoint
 from fairdraw.diffusion.model import PRECISIONS, Model
 from fairdraw.errors import UserError, require_choice
@@ -25,13 +23,10 @@ def load_model(source: Source, *, device: str | None = None, precision: str = "f
     require_choice("--precision", precision, PRECISIONS)
     place, run = choose_device(device), Run(Path(source).expanduser())
     if run.exists():
-        description, average = run.read("average/")
+        description, state = run.read("diffusion", ("average/", "constants/"))
         if not description["step"]:
             raise UserError(f"{source} has saved no training yet. Wait, or train with --resume.")
-        with torch.device("meta"):
-            model = Model.from_description(description)
-        weights = {name: torch.tensor(array) for name, array in average.items()}
-        model.network.load_state_dict(weights, assign=True)
+        model = Model.from_run(description, state)
         model.calibrations = run.calibrations
     else:
         model = load_checkpoint(os.fspath(source))

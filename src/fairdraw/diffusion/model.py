@@ -16,7 +16,9 @@ from fairdraw.diffusion.denoiser import Denoiser, NetworkDenoiser, Target, clipp
 from fairdraw.diffusion.schedule import Schedule
 from fairdraw.errors import UserError, require_between
 from fairdraw.files.names import listing
+from fairdraw.nets import lora
 from fairdraw.nets.catalogue import build_network
+from fairdraw.training.run import part_of
 
 PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -37,6 +39,7 @@ class Model:
         large_variance: Whether DDPM adds noise of variance β by default, rather than β̃.
         name: What to call the model in messages.
         identity: Settings beyond the weights that change what the network computes.
+        blueprint: The description that `build_network` makes such a network from.
         calibrations: The model's own folder for them, if it has one.
     """
 
@@ -50,6 +53,7 @@ class Model:
     large_variance: bool = False
     name: str = "MODEL"
     identity: str = ""
+    blueprint: Mapping[str, Any] = field(default_factory=dict)
     calibrations: Path | None = None
     precision: str = "float32"
 
@@ -64,8 +68,20 @@ class Model:
             codec,
             description["class_counts"],
             description["guidance"],
-            clip=isinstance(codec, Pixels),
+            blueprint=description["network"],
+            **description.get("sampling", {"clip": isinstance(codec, Pixels)}),
         )
+
+    @classmethod
+    def from_run(cls, description: Mapping[str, Any], state: Mapping[str, np.ndarray]) -> "Model":
+        """A run's averaged model, with any adapter merged."""
+        with torch.device("meta"):
+            model = cls.from_description(description)
+        weights = part_of(state, "constants") | part_of(state, "average")
+        own = {name: torch.tensor(weights[name]) for name in model.network.state_dict()}
+        model.network.eval().load_state_dict(own, assign=True)
+        lora.merge(model.network, lora.factors_among(weights), lora.SCALE)
+        return model
 
     @property
     def device(self) -> torch.device:

@@ -42,10 +42,13 @@ class Denoising:
         batch = [model.schedule.add_noise(clean, noise, times), times, targets[model.target]]
         if self.data.labels is None:
             return batch
-        hidden = torch.rand(count, generator=generator) < UNLABELLED_SHARE
+        share = 0 if model.guidance is None else UNLABELLED_SHARE
+        hidden = torch.rand(count, generator=generator) < share
         labels = torch.from_numpy(self.data.labels[indices])
         return [*batch, labels.masked_fill(hidden, len(model.class_names))]
 
     def loss(self, network: nn.Module, *batch: Any) -> tuple[Tensor, float]:
         noisy, times, target, *labels = batch
-        return (network(noisy, times, *labels) - target).square().sum(), target.numel()
+        # A checkpoint may append a learned variance, which is not trained here.
+        predicted = network(noisy, times, *labels)[:, : target.shape[1]]
+        return (predicted - target).square().sum(), target.numel()

@@ -5,30 +5,31 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fairdraw.diffusion import recipes
+from fairdraw.diffusion import adapting, recipes
 from fairdraw.diffusion.calibration import DEFAULT_STEPS, Effort, calibrate
 from fairdraw.diffusion.calibration_store import Calibration
 from fairdraw.diffusion.codecs import Pixels
-from fairdraw.diffusion.loading import Source
+from fairdraw.diffusion.loading import Source, load_model
 from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.objective import Denoising
 from fairdraw.diffusion.randomness import MAX_SEED
 from fairdraw.diffusion.samplers import VECTOR_STEPS
 from fairdraw.diffusion.sampling import sample
 from fairdraw.errors import UserError, require_between, require_choice
+from fairdraw.files.adapters import MAX_RANK
 from fairdraw.files.datasets import Dataset, read_dataset
+from fairdraw.files.hub import lasting_name
 from fairdraw.progress import Report, silent
 from fairdraw.training.devices import choose_device
 from fairdraw.training.loop import Trainer
 from fairdraw.training.plan import Plan
-from fairdraw.training.run import Run
+from fairdraw.training.run import Run, part_of, require_unchanged
 from fairdraw.training.supervise import recent_loss, supervise
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ def train(
     minutes: float | None = None,
     steps: int | None = None,
     resume: bool = False,
+    init: Source | None = None,
+    rank: int | None = None,
     method: str | None = None,
     recipe: str | None = None,
     network: str | None = None,
@@ -82,6 +85,8 @@ def train(
         steps: A number of optimiser steps instead. Such a run is repeatable and resumes exactly.
         resume: Continue the run in `out` by its stored plan. A new `minutes` or `steps` is its
             new total; other options must stay as they were, or be left out.
+        init: A run or a DDPM checkpoint to start from. Its network, schedule and size are kept.
+        rank: With `init`, train only a LoRA adapter of this rank.
         method: "diffusion".
         recipe: "default", or "ddpm" for the linear schedule with noise prediction.
         network: "tiny", "small", "medium" or "large". By default, what suits the budget.
@@ -98,6 +103,8 @@ def train(
         KeyboardInterrupt: On Ctrl-C, after saving.
     """
     choices: dict[str, Any] = {
+        "init": init and lasting_name(os.fspath(init)),
+        "rank": rank,
         "method": method,
         "recipe": recipe,
         "network": network,
@@ -113,15 +120,15 @@ def train(
         "use_classes": classes,
     }
     choices, reading = _given(choices), _given(reading)
-    _check_options(choices, minutes, steps)
+    _check_options(choices, minutes, steps, resume)
     place, run = choose_device(device), Run(Path(out).expanduser())
     if isinstance(data, str | os.PathLike) and run.is_inside(Path(data).expanduser()):
         raise UserError(f"{out} is inside the data, and would be read as data. Change --out.")
 
     with run.claimed(resume, force), torch.random.fork_rng([]):
         if resume:
-            description, state = run.read()
-            _check_unchanged(choices, description["choices"])
+            description, state = run.read("diffusion")
+            require_unchanged(choices, description["choices"])
             dataset = _read(data, description["reading"] | reading)
             if dataset.fingerprint() != description["data"]["fingerprint"]:
                 raise UserError(
@@ -130,32 +137,45 @@ def train(
                 )
             if minutes or steps:
                 description |= _new_length(description, state, minutes, steps)
+            start = part_of(state, "constants")
         else:
+            base = None if init is None else load_model(init, device="cpu")
+            reading = adapting.reading_for(base, reading) if base else reading
             reading["longest_side"] = 64 if place.type == "cpu" else 128
             dataset = _read(data, reading)
             if not (minutes or steps):
                 minutes, steps = DEFAULT_MINUTES, recipes.useful_steps(dataset)
-            description = _describe_run(dataset, place, choices, minutes, steps)
+            description = _describe_run(dataset, base, place, choices, minutes, steps)
             description["reading"] = reading
+            start = adapting.frozen_weights(base.network.requires_grad_(False)) if base else {}
 
-        plan = Plan(**description["plan"])
+        plan, chosen = Plan(**description["plan"]), description["choices"]
         torch.manual_seed(plan.seed)
         model = Model.from_description(description)
+        model.network.load_state_dict({name: torch.tensor(x) for name, x in start.items()}, False)
+        if chosen.get("rank"):
+            adapting.attach_adapter(model, chosen["rank"], plan.seed)
+        dataset = adapting.conformed(dataset, model) if "init" in chosen else dataset
         trainer = Trainer(model.network.to(place), Denoising(model, dataset), plan)
         if resume:
             trainer.restore(state)
-            del state  # else a copy of the checkpoint stays in memory for the whole run
+        trainer.constants = adapting.frozen_weights(model.network)
+        state, start, base = {}, {}, None  # else copies stay in memory for the whole run
         _announce(description, model, dataset)
 
-        # Previews and calibration use the averaged weights, which this model shares.
-        averaged = Model.from_description(description)
-        averaged.network.eval().load_state_dict(trainer.average, assign=True)
-        averaged.name, averaged.calibrations = str(out), run.calibrations
+        def averaged() -> Model:
+            ready = Model.from_run(description, trainer.state())
+            ready.name, ready.calibrations = str(out), run.calibrations
+            ready.network.to(place)
+            return ready
 
         started = time.monotonic() - trainer.seconds
-        supervise(trainer, run, description, partial(_preview, averaged), report)
-        minutes = description["minutes"]
-        calibration = _calibrate(averaged, trainer, minutes and started + 60 * minutes, report)
+        supervise(trainer, run, description, report, lambda path: _preview(averaged(), path))
+        if chosen.get("rank"):
+            average = part_of(trainer.state(), "average")
+            adapting.export_adapter(model, average, chosen["init"], run.folder / "adapter")
+        deadline = description["minutes"] and started + 60 * description["minutes"]
+        calibration = _calibrate(averaged(), trainer, deadline, report)
     seconds = time.monotonic() - started
     return TrainResult(trainer.step, seconds, recent_loss(trainer.losses), run.folder, calibration)
 
@@ -168,7 +188,14 @@ def _read(data: Source | np.ndarray | Dataset, reading: Mapping[str, Any]) -> Da
     return data if isinstance(data, Dataset) else read_dataset(data, **reading)
 
 
-def _check_options(choices: Mapping[str, Any], minutes: float | None, steps: int | None) -> None:
+def _check_options(
+    choices: Mapping[str, Any], minutes: float | None, steps: int | None, resume: bool
+) -> None:
+    if "rank" in choices and not ("init" in choices or resume):
+        raise UserError("--rank adapts a trained model. Name one with --init.")
+    if "init" in choices and choices.keys() & {"recipe", "network", "time_steps"}:
+        raise UserError("--init sets the recipe, the network and the time steps. Leave those out.")
+    require_between("--rank", choices.get("rank"), 1, MAX_RANK)
     if minutes is not None and steps is not None:
         raise UserError("--minutes and --steps both set the run's length. Give one of them.")
     require_between("--minutes", minutes, 0.001, 1_000_000)
@@ -180,15 +207,6 @@ def _check_options(choices: Mapping[str, Any], minutes: float | None, steps: int
     require_between("--batch-size", choices.get("batch_size"), 1, 1_000_000)
     require_between("--learning-rate", choices.get("learning_rate"), 1e-9, 10)
     require_between("--seed", choices.get("seed"), 0, MAX_SEED)
-
-
-def _check_unchanged(given: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
-    for name, value in given.items():
-        if value != stored[name]:
-            raise UserError(
-                f"This run has --{name.replace('_', '-')} {stored[name]}, not {value}. "
-                "Leave the option out to resume, or start a new run."
-            )
 
 
 def _loop_seconds(minutes: float | None) -> float | None:
@@ -214,20 +232,25 @@ def _new_length(
 
 def _describe_run(
     data: Dataset,
+    base: Model | None,
     device: torch.device,
     given: Mapping[str, Any],
     minutes: float | None,
     steps: int | None,
 ) -> dict[str, Any]:
-    codec, seconds = recipes.choose_codec(data), _loop_seconds(minutes)
+    codec, seconds = base.codec if base else recipes.choose_codec(data), _loop_seconds(minutes)
     choices: dict[str, Any] = _DEFAULTS | dict(given)
     tuned = {name: given[name] for name in ("batch_size", "learning_rate") if name in given}
-    plan = replace(recipes.make_plan(codec, device, steps, seconds, choices["seed"]), **tuned)
-    choices["network"] = given.get("network") or recipes.choose_size(codec, device, plan)
+    plan = recipes.make_plan(codec, device, steps, seconds, choices["seed"])
+    plan = replace(adapting.adjust_plan(plan, given.get("rank")) if base else plan, **tuned)
+    if base:
+        model = adapting.describe_model(base, data)
+    else:
+        choices["network"] = given.get("network") or recipes.choose_size(codec, device, plan)
+        form = (choices[name] for name in ("network", "recipe", "time_steps"))
+        model = recipes.describe_model(data, codec, *form)
     return {
-        **recipes.describe_model(
-            data, codec, choices["network"], choices["recipe"], choices["time_steps"]
-        ),
+        **model,
         "plan": asdict(plan),
         "minutes": minutes,
         "choices": choices | {"batch_size": plan.batch_size, "learning_rate": plan.learning_rate},
@@ -237,10 +260,12 @@ def _describe_run(
 
 def _announce(description: Mapping[str, Any], model: Model, data: Dataset) -> None:
     minutes, steps = description["minutes"], description["plan"]["steps"]
+    chosen = description["choices"]
     log.info(
-        "Training the %s network (%s parameters) on %s examples of shape %s%s, for %s on %s.",
-        description["choices"]["network"],
-        f"{sum(each.numel() for each in model.network.parameters()):,}",
+        "Training %s (%s parameters) on %s examples of shape %s%s, for %s on %s.",
+        "an adapter of " * ("rank" in chosen)
+        + (chosen.get("init") or f"the {chosen['network']} network"),
+        f"{sum(each.numel() for each in model.network.parameters() if each.requires_grad):,}",
         f"{len(data.examples):,}",
         "×".join(map(str, model.codec.data_shape)),
         f" in {len(data.class_names):,} classes" if data.class_names else "",

@@ -21,6 +21,11 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
+def lasting_name(model: str) -> str:
+    """A name that means the same model from any working folder."""
+    return str(folder.resolve()) if (folder := _local_folder(model)) else model
+
+
 @contextmanager
 def _hub_errors(model: str) -> Iterator[None]:
     from huggingface_hub import errors

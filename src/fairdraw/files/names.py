@@ -1,7 +1,7 @@
 """Ordering and listing the names of files, columns and classes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import takewhile
 
 
@@ -11,7 +11,7 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def shared_start(sequences: Iterable[Sequence[object]]) -> int:
+def shared_start(sequences: Iterable[Iterable[object]]) -> int:
     """How many items all of them begin with."""
     alike = (len(set(items)) == 1 for items in zip(*sequences, strict=False))
     return sum(takewhile(bool, alike))

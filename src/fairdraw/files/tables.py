@@ -81,7 +81,7 @@ def scan_table(path: str | os.PathLike[str]) -> pl.LazyFrame:
 def find_column(table: pl.LazyFrame, name: str) -> str:
     """The table's spelling of `name`. Letter case, spaces, `_` and `-` may differ."""
     names = table.collect_schema().names()
-    matches = [name] if name in names else [n for n in names if _fold(n) == _fold(name)]
+    matches = [name] if name in names else [n for n in names if fold_name(n) == fold_name(name)]
     if not matches:
         raise UserError(f"The table has no column {name!r}. Choose from: {listing(names, 30)}.")
     if len(matches) > 1:
@@ -113,7 +113,7 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 

@@ -35,17 +35,25 @@ class TensorFormat:
                 raise OSError(f"Cannot write {path}: {error}") from error
             staged.chmod(usual_mode)
 
-    def read(self, path: Path, prefix: str = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def read(
+        self, path: Path, prefix: str | tuple[str, ...] = ""
+    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The description, and the arrays whose names start with `prefix`."""
+        if (description := self.describe(path)) is None:
+            raise UserError(f"{path} is not a fairdraw {self.name}. Check the path.")
+        with safe_open(path, "numpy") as file:
+            names = (name for name in file.offset_keys() if name.startswith(prefix))
+            return description, {name: file.get_tensor(name) for name in names}
+
+    def describe(self, path: Path) -> dict[str, Any] | None:
+        """The description; None if the file is not of this kind."""
         try:
             with safe_open(path, "numpy") as file:
                 description = json.loads((file.metadata() or {}).get("fairdraw", "{}"))
-                names = (name for name in file.offset_keys() if name.startswith(prefix))
-                arrays = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
         except (SafetensorError, ValueError) as error:
             raise UserError(f"{path} is damaged ({error}). Restore or delete it.") from error
         if description.pop("format", None) != self.name:
-            raise UserError(f"{path} is not a fairdraw {self.name}. Check the path.")
+            return None
         if (version := description.pop("version")) > self.version:
             raise UserError(f"{path} has the newer format version {version}. Upgrade fairdraw.")
-        return description, arrays
+        return description

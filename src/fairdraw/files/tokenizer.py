@@ -106,8 +106,8 @@ class Tokenizer(Vocabulary):
     def named_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self.named[name]) if name in self.named else None
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The conversation, up to where the assistant's next turn begins.
+    def encode_chat(self, messages: Messages, awaiting_reply: bool = True) -> list[int]:
+        """The conversation; if `awaiting_reply`, up to where the assistant's next turn begins.
 
         A message that spells out a special token stays text, and cannot end its own turn.
         """
@@ -123,7 +123,10 @@ class Tokenizer(Vocabulary):
         ]
         try:
             rendered, _ = render_jinja_template(
-                [guarded], chat_template=self.template, add_generation_prompt=True, **self.named
+                [guarded],
+                chat_template=self.template,
+                add_generation_prompt=awaiting_reply,
+                **self.named,
             )
         except TemplateError as error:
             raise UserError(

@@ -50,10 +50,10 @@ def as_float32(held: NDArray[Any]) -> NDArray[np.float32]:
 def list_weights(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint by name; none if its weights are not safetensors files."""
     files = [path for path in weight_files(folder) if path.suffix == ".safetensors"]
-    return {name: tensor for path in files for name, tensor in _list_file(path)}
+    return {name: tensor for path in files for name, tensor in list_file(path)}
 
 
-def _list_file(path: Path) -> Iterator[tuple[str, StoredTensor]]:
+def list_file(path: Path) -> Iterator[tuple[str, StoredTensor]]:
     try:
         with safe_open(path, "numpy"):  # checks the header against the file
             pass

@@ -2,6 +2,7 @@
 
 from fairdraw.language.generation import Generation, Piece, generate, generate_many, stream
 from fairdraw.language.judging import Predicted, predict
+from fairdraw.language.merging import Merged, merge
 from fairdraw.language.model import TextModel, load_model
 from fairdraw.language.options import Options
 from fairdraw.language.predictor import Predictor
@@ -10,6 +11,7 @@ from fairdraw.language.verification import Verdict, acceptance, residual, verify
 
 __all__ = [
     "Generation",
+    "Merged",
     "Options",
     "Piece",
     "Predicted",
@@ -22,6 +24,7 @@ __all__ = [
     "generate_many",
     "generate_table",
     "load_model",
+    "merge",
     "predict",
     "residual",
     "stream",

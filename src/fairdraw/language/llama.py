@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fairdraw.errors import UserError
 
@@ -80,6 +80,11 @@ class Llama:
         sizes = self.vocabulary, self.context, self.hidden, self.inner, self.heads, *self.windows
         if min(sizes) < 1 or self.heads % self.key_heads or self.head_size % 2:
             raise ValueError("its sizes do not fit together")
+
+    def turns(self, positions: ArrayLike) -> NDArray[np.float32]:
+        """For each position, the cosines and then the sines of its rotary angles."""
+        angles = np.array(positions, np.float32)[:, None] * self.frequencies
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 
 def _biased(kind: str, config: dict[str, Any]) -> tuple[str, ...]:

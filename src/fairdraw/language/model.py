@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fairdraw.errors import UserError, require_choice
+from fairdraw.files.adapters import Adapter, read_adapter
 from fairdraw.files.hub import read_model_json, text_model_folder
 from fairdraw.files.tokenizer import Tokenizer
 from fairdraw.language.costs import stored_cost
@@ -41,11 +42,13 @@ class TextModel:
     end_tokens: frozenset[int]
     drafts: Drafts
     draft: str
+    adapter: Adapter | None = None
 
 
 def load_model(
     model: Source,
     *,
+    adapter: Source | None = None,
     draft: Source = "auto",
     lookup: bool = True,
     weights: str = "stored",
@@ -54,6 +57,7 @@ def load_model(
     """Load a causal language model from a folder or the Hugging Face hub.
 
     Args:
+        adapter: A LoRA adapter's folder or hub name, from `tune` or from peft.
         draft: "none", "lookup", or a smaller model with the same tokenizer. "auto" takes such a
             model if one is on disk, and downloads none. No draft changes the law of the text.
         lookup: Whether to draft by lookup in the text so far, beside any draft model.
@@ -64,7 +68,8 @@ def load_model(
     require_choice("--weights", weights, ("stored", "int8"))
     device, folder = resolve_device(device), text_model_folder(name)
     config, tokenizer = read_config(name, folder), Tokenizer(folder)
-    settings = read_model_json(str(folder), ["generation_config.json"]) or config
+    if update := None if adapter is None else read_adapter(adapter):
+        update.require_made_for(name, folder)
     word = draft.lower() if isinstance(draft, str) else None
     if word == "lookup" and not lookup:
         raise UserError("--draft lookup and --no-lookup contradict each other. Choose one.")
@@ -74,18 +79,27 @@ def load_model(
     elif word not in ("none", "lookup"):
         small = _named_draft(os.fspath(draft), name, tokenizer)
 
-    network = load_network(name, folder, device, weights)
+    network = load_network(name, folder, device, weights, update)
     drafts, described = _load_drafts(
         network, small, lookup and word != "none", device, word == "auto"
     )
     if word == "auto":
         log.info("Draft: %s.", described)
-    ends = [*_as_list(settings.get("eos_token_id", config.get("eos_token_id")))]
-    ends += _as_list(tokenizer.named_id("eos_token"))
-    defaults = _defaults(settings)
+    defaults, ends = _defaults(_generation_config(folder, config)), end_tokens(folder, tokenizer)
     return TextModel(
-        name, weights, network, tokenizer, defaults, frozenset(ends), drafts, described
+        name, weights, network, tokenizer, defaults, frozenset(ends), drafts, described, update
     )
+
+
+def _generation_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    return read_model_json(str(folder), ["generation_config.json"]) or config
+
+
+def end_tokens(folder: Path, tokenizer: Tokenizer) -> list[int]:
+    """The tokens that end a text, the tokenizer's own first."""
+    config = read_config(str(folder), folder)
+    listed = _generation_config(folder, config).get("eos_token_id", config.get("eos_token_id"))
+    return [*_as_list(tokenizer.named_id("eos_token")), *_as_list(listed)]
 
 
 def as_model(model: TextModel | Source) -> TextModel:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fairdraw.errors import UserError
+from fairdraw.files.adapters import CONFIG, Adapter
 from fairdraw.files.hub import read_model_json
 from fairdraw.files.weights import list_weights
 from fairdraw.language.interface import LanguageModel
 from fairdraw.language.llama import Llama, UnsupportedError
+from fairdraw.language.llama_weights import LlamaWeights
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,8 @@ def resolve_device(name: str | None) -> str:
 def read_config(name: str, folder: Path) -> dict[str, Any]:
     """The configuration of a causal language model."""
     if (config := read_model_json(str(folder), ["config.json"])) is None:
+        if (folder / CONFIG).is_file():
+            raise UserError(f"{name} is an adapter. Name its model, and give it with --adapter.")
         raise UserError(f"{name} has no config.json, so it is not a transformers language model.")
     kinds = config.get("architectures") or []
     if config.get("is_encoder_decoder") or not all(
@@ -39,15 +43,19 @@ def read_config(name: str, folder: Path) -> dict[str, Any]:
     return config
 
 
-def load_network(name: str, folder: Path, device: str, weights: str) -> LanguageModel:
+def load_network(
+    name: str, folder: Path, device: str, weights: str, adapter: Adapter | None = None
+) -> LanguageModel:
     """`weights` is "stored", "int8", or "smallest" for int8 wherever that is implemented."""
     config, obstacle = read_config(name, folder), f"the device {device}"
     if device == "cpu":
         try:
-            llama = Llama.from_config(config)
+            stored = LlamaWeights(Llama.from_config(config), list_weights(folder))
             from fairdraw.language.cpu.runtime import CpuLlama
 
-            return CpuLlama(llama, list_weights(folder), int8=weights != "stored")
+            if adapter:
+                adapter.require_shapes(stored.shapes())
+            return CpuLlama(stored, weights != "stored", adapter)
         except UnsupportedError as error:
             obstacle = str(error)
     if weights == "int8":
@@ -61,7 +69,7 @@ def load_network(name: str, folder: Path, device: str, weights: str) -> Language
     from fairdraw.language.stock.pooled import PooledModel, can_pool
     from fairdraw.language.stock.separate import SeparateModel
 
-    module = load_module(folder, place := torch.device(device))
+    module = load_module(folder, place := torch.device(device), adapter)
     if can_pool(module.config):
         return PooledModel(module, place, graphs=place.type == "cuda")
     return SeparateModel(module, place)

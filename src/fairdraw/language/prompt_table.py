@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Unpack
 
 from fairdraw.errors import UserError, require_between
+from fairdraw.files.hub import lasting_name
 from fairdraw.files.journal import Journal, check_journal, journal_path, open_journal
 from fairdraw.files.tables import find_column, scan_table, table_errors
 from fairdraw.language.generation import (
@@ -116,11 +117,13 @@ def check_output(table: PromptTable, out: Source | None, resume: bool, force: bo
 
 def _digest(model: TextModel, settings: Settings) -> str:
     """Stands for all that decides the law of the results, which drafts do not."""
-    name = str(Path(model.name).resolve()) if Path(model.name).exists() else model.name
     law = [float(value) for value in vars(settings.sampling).values()]
     free = ("sampling", "rule", "draft_length")
     rest = {key: value for key, value in vars(settings).items() if value and key not in free}
-    return hashlib.sha256(repr((name, model.weights, law, rest)).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(repr((lasting_name(model.name), model.weights, law, rest)).encode())
+    if model.adapter:
+        digest.update(model.adapter.fingerprint().encode())
+    return digest.hexdigest()[:12]
 
 
 def _require_same_job(journal: Journal, table: PromptTable, digest: str, path: Path) -> None:

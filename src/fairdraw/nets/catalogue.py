@@ -1,4 +1,4 @@
-"""Building our own networks from their stored descriptions."""
+"""Building networks from their stored descriptions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,15 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from fairdraw.nets.mlp import MLP, MLPConfig
+from fairdraw.nets.stock_unet import StockUNet
 from fairdraw.nets.unet import UNet, UNetConfig
 
 _LAST_LAYERS = ("conv2", "conv_out", "to_out.0", "outer", "exit", "gain")
 _FAST_SHARE = 0.375
 
 
-def build_network(description: Mapping[str, Any]) -> UNet | MLP:
+def build_network(description: Mapping[str, Any]) -> nn.Module:
     """A new network of `description["kind"]`, whose residual branches and output start at 0."""
     config = description["config"]
+    if description["kind"] == "diffusers":
+        return StockUNet(config)
     network = (
         UNet(UNetConfig(**config)) if description["kind"] == "unet" else MLP(MLPConfig(**config))
     )

@@ -19,3 +19,11 @@ def choose_device(name: str | None = None) -> torch.device:
     if name.lower() not in present:
         raise UserError(f"There is no device {name!r} here. Choose from: {', '.join(present)}.")
     return torch.device(name.lower())
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 numbers itself."""
+    if device.type == "cuda":
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fairdraw.errors import UserError
 from fairdraw.training.optimisers import make_optimisers
 from fairdraw.training.plan import Plan
+from fairdraw.training.run import part_of
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Objective(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, indices: np.ndarray, generator: torch.Generator) -> Sequence[Any]:
-        """Tensors or lists, each with one row per index."""
+        """Tensors or lists, of equal length: a row for each index, or for each group of them."""
 
     def loss(self, network: nn.Module, *batch: Any) -> tuple[Tensor, float]:
         """The summed loss of some rows of a batch, and what to divide the sum by."""
@@ -56,7 +57,8 @@ def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
 
 def batch_indices(plan: Plan, step: int, size: int) -> np.ndarray:
     """The examples of a step: each epoch visits all of them once, in an order of its own."""
-    epochs, places = np.divmod(step * plan.batch_size + np.arange(plan.batch_size), size)
+    visits = step * plan.batch_size + np.arange(plan.batch_size)
+    epochs, places = np.divmod(visits[visits < (plan.examples or math.inf)], size)
     return np.concatenate(
         [_epoch_order(plan.seed, int(e), size)[places[epochs == e]] for e in np.unique(epochs)]
     )
@@ -66,13 +68,14 @@ class Trainer:
     """Trains `network` on its own device, and keeps the `average` of its trainable weights.
 
     Data order and randomness follow from the seed and the step alone, so `state` is all that an
-    exact resume needs.
+    exact resume needs. It includes the `constants`, arrays that a job cannot make again.
     """
 
     def __init__(self, network: nn.Module, objective: Objective, plan: Plan) -> None:
         self.objective, self.plan = objective, plan
         self.losses: list[float] = []
         self.seconds = 0.0
+        self.constants: dict[str, np.ndarray] = {}
         self._weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
         self.average = {name: weight.detach().clone() for name, weight in self._weights.items()}
         self._device = next(network.parameters()).device
@@ -130,7 +133,7 @@ class Trainer:
         # Dropout draws from the global generators, which the caller gets back untouched.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(int(seeds[1]))
-            for start in range(0, plan.batch_size, plan.micro_batch_size):
+            for start in range(0, len(batch[0]), plan.micro_batch_size):
                 rows = (part[start : start + plan.micro_batch_size] for part in batch)
                 moved = (part.to(device) if isinstance(part, Tensor) else part for part in rows)
                 loss, counted = self.objective.loss(self._network, *moved)
@@ -149,18 +152,19 @@ class Trainer:
             for place, entries in optimiser.state_dict()["state"].items():
                 tensors |= {f"optimiser/{index}/{place}/{k}": v for k, v in entries.items()}
         arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+        arrays |= {f"constants/{name}": array for name, array in self.constants.items()}
         return arrays | {"losses": np.array(self.losses), "seconds": np.array(self.seconds)}
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         self.losses, self.seconds = state["losses"].tolist(), float(state["seconds"])
+        self.constants = part_of(state, "constants")
         for name, weight in self._weights.items():
             weight.copy_(torch.tensor(state[f"weights/{name}"]))
             self.average[name].copy_(torch.tensor(state[f"average/{name}"]))
         for index, optimiser in enumerate(self._optimisers):
             entries: dict[int, dict[str, Tensor]] = {}
-            for name, array in state.items():
-                if name.startswith(f"optimiser/{index}/"):
-                    place, key = name.split("/")[2:]
-                    entries.setdefault(int(place), {})[key] = torch.tensor(array)
+            for name, array in part_of(state, f"optimiser/{index}").items():
+                place, key = name.split("/")
+                entries.setdefault(int(place), {})[key] = torch.tensor(array)
             optimiser.load_state_dict({**optimiser.state_dict(), "state": entries})

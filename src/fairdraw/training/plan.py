@@ -12,7 +12,8 @@ class Plan:
     """A run ends after `steps` or `seconds`, whichever comes first. One may be None.
 
     `batch_size` counts the examples of an optimiser step. They pass through the network
-    `micro_batch_size` at a time, which changes the memory needed and not the result.
+    `micro_batch_size` at a time, which changes the memory needed and not the result. With
+    `examples`, the last step takes only those that are left of that total.
     """
 
     steps: int | None
@@ -24,6 +25,7 @@ class Plan:
     warmup_steps: int
     seed: int
     averaging_power: float = 12
+    examples: int | None = None
 
     def share_done(self, step: int, seconds: float) -> float:
         return min(1, max(step / (self.steps or math.inf), seconds / (self.seconds or math.inf)))

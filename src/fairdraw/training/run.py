@@ -15,7 +15,22 @@ from fairdraw.files.atomic import atomic_path, remove_leftovers
 from fairdraw.files.pictures import save_loss_curve
 from fairdraw.files.tensors import TensorFormat
 
-RUN_FORMAT = TensorFormat("run", 1)
+RUN_FORMAT = TensorFormat("run", 2)
+
+
+def part_of(state: Mapping[str, np.ndarray], part: str) -> dict[str, np.ndarray]:
+    prefix = f"{part}/"
+    return {name[len(prefix) :]: x for name, x in state.items() if name.startswith(prefix)}
+
+
+def require_unchanged(given: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+    """Options that are given with --resume must be those that the run began with."""
+    for name, value in given.items():
+        if value != stored.get(name):
+            raise UserError(
+                f"This run's {name.replace('_', ' ')} is {stored.get(name)}, not {value}. "
+                "Leave the option out to resume, or start a new run."
+            )
 
 
 @dataclass(frozen=True)
@@ -74,9 +89,17 @@ class Run:
                 with suppress(OSError):
                     folder.rmdir()
 
-    def read(self, prefix: str = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The run's description, and the part of the trainer's state under `prefix`."""
-        return RUN_FORMAT.read(self.checkpoint, prefix)
+    def read(
+        self, method: str, prefix: str | tuple[str, ...] = ""
+    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The description of a run of `method`, and the trainer's state with such a `prefix`."""
+        description, state = RUN_FORMAT.read(self.checkpoint, prefix)
+        if description["method"] != method:
+            raise UserError(
+                f"{self.folder} holds a {description['method']} run, and this needs a {method} "
+                "run. Check the path."
+            )
+        return description, state
 
     def preview_path(self, step: int) -> Path:
         return self.previews / f"step-{step:07}.png"

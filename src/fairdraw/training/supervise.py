@@ -49,8 +49,8 @@ def supervise(
     trainer: Trainer,
     run: Run,
     description: Mapping[str, Any],
-    preview: Callable[[Path], None],
     report: Report,
+    preview: Callable[[Path], None] = lambda path: None,
 ) -> None:
     """Train to the end of the plan, saving and calling `preview` with a .png path on the way.
 

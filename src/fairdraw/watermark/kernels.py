@@ -34,8 +34,9 @@ def _play(weights: Weights, words: Words, layers: int, rest: Any) -> None:
         for index in range(len(weights)):
             weight = weights[index] * (if_high if words[index] & last else if_low)
             weights[index] = weight = weight if weight > _LEAST else zero
-            high += weight if words[index] & coming else zero
-            low += zero if words[index] & coming else weight
+            # LLVM does not vectorise sums that stand under a condition.
+            high += weight * np.float32(words[index] & coming != 0)
+            low += weight * np.float32(words[index] & coming == 0)
         total = low + high + rest
         losing = (low + rest / 2) / total
         if_low, if_high = np.float32(losing / total), np.float32((losing + 1) / total)
@@ -43,19 +44,27 @@ def _play(weights: Weights, words: Words, layers: int, rest: Any) -> None:
 
 
 @_compile
-def winners_law(law: NDArray[np.float64], words: Words, layers: int) -> NDArray[np.float64]:
-    places, count = np.empty(len(law), np.uint32), 0
-    weights, live_words = np.empty(len(law), np.float32), np.empty_like(words)
+def _winners_law(law: NDArray[np.float64], words: Words, layers: int) -> NDArray[np.float64]:
+    weights, marked, total = np.empty(len(law), np.float32), np.empty(len(law)), 0.0
     for index in range(len(law)):
-        if law[index] > _LEAST:
-            places[count], weights[count], live_words[count] = index, law[index], words[index]
-            count += 1
-    _play(weights[:count], live_words[:count], layers, 0.0)
-    marked, total = np.zeros(len(law)), 0.0
-    for index in range(count):
+        weights[index] = law[index]
+    _play(weights, words, layers, 0.0)
+    for index in range(len(law)):
         total += weights[index]
-    for index in range(count):
-        marked[places[index]] = weights[index] * (1 / total)
+    for index in range(len(law)):
+        marked[index] = weights[index] * (1 / total)
+    return marked
+
+
+@_compile
+def winners_law(law: NDArray[np.float64], words: Words, layers: int) -> NDArray[np.float64]:
+    live = 0
+    for index in range(len(law)):
+        live += law[index] > _LEAST
+    if 16 * live > len(law):
+        return _winners_law(law, words, layers)
+    places, marked = np.flatnonzero(law > _LEAST), np.zeros(len(law))
+    marked[places] = _winners_law(law[places], words[places], layers)
     return marked
 
 

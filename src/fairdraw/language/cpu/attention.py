@@ -7,7 +7,7 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 from fairdraw.language.cpu.layout import BLOCK, QUERY_TILE, Network, Rows, block_size
-from fairdraw.language.cpu.products import PANEL, multiply, routine
+from fairdraw.language.cpu.products import PANEL, multiply
 from fairdraw.nets.cpu.simd import (
     LANES,
     Floats,
@@ -17,6 +17,7 @@ from fairdraw.nets.cpu.simd import (
     lane_sum,
     load,
     maximum,
+    routine,
     store,
     zeros,
 )

@@ -8,7 +8,7 @@ from numba import njit
 from fairdraw.language.cpu import layout
 from fairdraw.language.cpu.attention import attend, attention_scratch, remember
 from fairdraw.language.cpu.layout import Network, Rows
-from fairdraw.language.cpu.products import PANEL, SLAB, multiply, routine
+from fairdraw.language.cpu.products import PANEL, SLAB, multiply
 from fairdraw.language.cpu.teamwork import Board, await_jobs, finish_job, take_job
 from fairdraw.nets.cpu.simd import (
     LANES,
@@ -19,6 +19,7 @@ from fairdraw.nets.cpu.simd import (
     lane_sum,
     load,
     load_pair,
+    routine,
     store,
     zeros,
 )
@@ -50,9 +51,21 @@ def _normalise(net: Network, step: Any, work: Floats, source: int, target: int) 
 
 
 @helper
-def _column(net: Network, step: Any, panel: int, lane: int, sums: Any) -> Any:
+def _lower(net: Network, step: Any, unit: int, count: int, work: Floats) -> None:
+    """One row of an adapter's first factor, times `count` inputs."""
+    for row in range(0, count * net.width, net.width):
+        sums = zeros()
+        for at in range(0, step.depth, LANES):
+            weights = load(net.vectors, step.vectors + unit * step.depth + at)
+            sums = sums + load(work, row + step.source + at) * weights
+        work[row + step.target + unit] = lane_sum(sums)
+
+
+@helper
+def _column(net: Network, step: Any, panel: int, lane: int, scratch: Floats, sums: int) -> Any:
     at = step.vectors + 2 * panel * PANEL + lane
-    return sums * load(net.vectors, at) + load(net.vectors, at + PANEL)
+    value = load(scratch, sums + lane) * load(net.vectors, at) + load(net.vectors, at + PANEL)
+    return value + load(scratch, sums + PANEL + lane) if step.rank else value
 
 
 @routine
@@ -62,21 +75,25 @@ def _project(
     """One unit of a matrix step's output, for `count` rows. `out` is (array, row stride)."""
     array, stride = out
     panels = 2 if step.kind == layout.GATE else 1
-    first = unit * panels
+    # Each row has the sums of the matrix in the scratch, and beside them those of the adapter.
+    first, pair, anew = unit * panels, np.intp(2 * PANEL), np.bool_(False)
     for panel in range(panels):
         weights = net.weights, step.weights + (first + panel) * step.depth * PANEL, SLAB * PANEL
-        sums = scratch, panel * count * PANEL, np.intp(PANEL), np.bool_(False)
-        multiply(count, (work, step.source, net.width), weights, sums, step.depth)
+        at = panel * count * pair
+        inputs = work, step.source, net.width
+        multiply(count, inputs, weights, (scratch, at, pair, anew), step.depth)
+        if step.rank:
+            size, inputs = step.rank * PANEL, (work, step.lowered, net.width)
+            raising = net.vectors, step.raising + (first + panel) * size, size
+            multiply(count, inputs, raising, (scratch, at + PANEL, pair, anew), step.rank)
     for row in range(count):
         for lane in (0, LANES):
             at = row * stride + step.target + unit * PANEL + lane
-            value = _column(net, step, first, lane, load(scratch, row * PANEL + lane))
+            value = _column(net, step, first, lane, scratch, row * pair)
             if step.kind == layout.ADD:
                 value = value + load(array, at)
             elif step.kind == layout.GATE:
-                up = _column(
-                    net, step, first + 1, lane, load(scratch, (count + row) * PANEL + lane)
-                )
+                up = _column(net, step, first + 1, lane, scratch, (count + row) * pair)
                 value = value / (1 + exp(0 - value)) * up
             store(array, at, value)
 
@@ -91,7 +108,7 @@ def _count_units(net: Network, step: Any, rows: Rows) -> int:
         return len(rows.wanted)
     if step.kind == layout.HEAD and not len(rows.wanted):
         return 0
-    return step.units if step.kind >= layout.PROJECT else len(rows.tokens)
+    return step.units if step.kind >= layout.LOWER else len(rows.tokens)
 
 
 @routine
@@ -121,6 +138,8 @@ def _work_through(
                     remember(net, step, rows, unit, work)
                 elif step.kind == layout.ATTEND:
                     attend(net, step, rows, unit, work, scratch)
+                elif step.kind == layout.LOWER:
+                    _lower(net, step, unit, len(rows.tokens), work)
                 elif step.kind == layout.HEAD:
                     out = logits, step.units * PANEL
                     _project(net, step, unit, len(rows.wanted), work, out, scratch)
@@ -136,7 +155,7 @@ def forward(
     net: Network, rows: Rows, work: Floats, logits: Floats, board: Board, threads: int
 ) -> None:
     """Run the steps of `net` on `rows`. Each of `threads` threads makes this same call."""
-    size = max(2 * PANEL * len(rows.tokens), attention_scratch(net, rows))
+    size = max(4 * PANEL * len(rows.tokens), attention_scratch(net, rows))
     scratch = np.empty(size + LINE, np.float32)
     _work_through(
         net,

@@ -9,25 +9,24 @@ from fairdraw.nets.cpu.simd import Floats
 
 Indices = NDArray[np.int64]
 
-# Kinds of step. Those from PROJECT on multiply by a matrix.
-EMBED, NORM, FINAL_NORM, REMEMBER, ATTEND, PROJECT, ADD, GATE, HEAD = range(9)
+# Kinds of step. Those from LOWER on multiply by a matrix.
+EMBED, NORM, FINAL_NORM, REMEMBER, ATTEND, LOWER, PROJECT, ADD, GATE, HEAD = range(10)
 
-STEP = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "kind",
-            "source",  # where in a token's row of activations the input starts
-            "target",  # and the output
-            "depth",  # the input's length
-            "units",  # panels of output; for GATE, pairs of panels
-            "weights",  # the offset of the matrix
-            "vectors",  # the offset of a norm's gains, or of each panel's scales and biases
-            "layer",
-            "window",  # how many positions a token attends to
-        )
-    ]
+FIELDS = (
+    "kind",
+    "source",  # where in a token's row of activations the input starts
+    "target",  # and the output
+    "depth",  # the input's length
+    "units",  # panels of output; for GATE, pairs of panels; for LOWER, single numbers
+    "weights",  # the offset of the matrix
+    "vectors",  # that of a norm's gains, each panel's scales and biases, or an adapter's rows
+    "layer",
+    "window",  # how many positions a token attends to
+    "rank",  # how many numbers the LOWER step before has made for an adapter, if any
+    "lowered",  # where in the row they are
+    "raising",  # the offset among the vectors of the panels that add them to the output
 )
+STEP = np.dtype([(name, np.int64) for name in FIELDS])
 
 # A cache holds BLOCK positions of every layer and head together, so that only the part in use is
 # ever touched. For each head there are the keys, as panels of positions, and then the values.
@@ -63,7 +62,7 @@ class Rows(NamedTuple):
 
     Attributes:
         caches: The address of each token's cache.
-        turns: For each token, the cosines and then the sines of its rotary angles.
+        turns: As `Llama.turns` gives them.
         tiles: The first row of each run of tokens that attend together, and the end of the last.
         wanted: The rows whose logits are wanted.
     """

@@ -1,7 +1,7 @@
 """From a checkpoint to the steps and panels that the kernels run."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,13 +9,13 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from fairdraw.errors import UserError
+from fairdraw.files.adapters import Adapter
 from fairdraw.files.weights import HOLDERS, StoredTensor, as_float32
 from fairdraw.language.cpu import layout
 from fairdraw.language.cpu.layout import Heads, Network, aligned_zeros, round_up
 from fairdraw.language.cpu.products import PANEL
 from fairdraw.language.cpu.teamwork import team
-from fairdraw.language.llama import Llama, UnsupportedError
+from fairdraw.language.llama_weights import LlamaWeights, Stack
 from fairdraw.nets.cpu.simd import HAS_FLOAT16, LANES, LINE, Floats
 
 # Rows that are packed at once: whole panels, and enough of them to hide Python's overhead.
@@ -35,12 +35,9 @@ class _Band(NamedTuple):
     stride: int
 
 
-def pack(llama: Llama, tensors: Mapping[str, StoredTensor], int8: bool) -> Network:
+def pack(stored: LlamaWeights, int8: bool, adapter: Adapter | None) -> Network:
     """With `int8`, each row of a matrix is rounded to 8 bits with a scale of its own."""
-    types = {tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2}
-    if not types or any(tensor.dtype not in HOLDERS for tensor in tensors.values()):
-        raise UnsupportedError("the form of its weights")
-    packer = _Packer(llama, tensors)
+    llama, types, packer = stored.llama, stored.types, _Packer(stored, adapter)
     width = packer.lay_out()
     as_stored = len(types) == 1 and (HAS_FLOAT16 or types != {"F16"})
     holder = np.int8 if int8 else HOLDERS[types.pop()] if as_stored else np.float32
@@ -89,94 +86,79 @@ def _transpose(rows: NDArray[Any], starts: NDArray[np.int64], weights: NDArray[A
 class _Packer:
     """Gives every tensor its place, in the order of use, before anything large is read."""
 
-    def __init__(self, llama: Llama, tensors: Mapping[str, StoredTensor]) -> None:
-        self.llama, self.tensors = llama, tensors
-        self.weights = self.vectors = 0
+    def __init__(self, stored: LlamaWeights, adapter: Adapter | None) -> None:
+        self.stored, self.adapter = stored, adapter
+        self.weights = self.vectors = self.lowered = 0
         self.steps: list[tuple[int, ...]] = []
         self.bands: list[_Band] = []
         self.constants: list[tuple[int, Floats]] = []
 
     def lay_out(self) -> int:
         """Fill in the steps, and return the length of a token's row of activations."""
-        llama = self.llama
-        hidden, inner = llama.hidden, llama.inner
+        stored, llama = self.stored, self.stored.llama
         queries, keys = llama.heads * llama.head_size, llama.key_heads * llama.head_size
-        lengths = (hidden, hidden, queries + 2 * keys, queries, inner)
-        state, normed, heads, mixed, gated, end = accumulate(
+        ranks = 3 * self.adapter.rank if self.adapter else 0
+        lengths = (llama.hidden, llama.hidden, queries + 2 * keys, queries, llama.inner, ranks)
+        state, normed, heads, mixed, gated, self.lowered, end = accumulate(
             (round_up(length, PANEL) for length in lengths), initial=0
         )
-        embedding = self._matrix(hidden, {"model.embed_tokens": llama.vocabulary})
+        embedding = self._matrix(stored.embedding)
         self._step(layout.EMBED, 0, state, embedding)
         for layer, window in enumerate(llama.windows):
-            name = f"model.layers.{layer}"
-            attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-            self._step(layout.NORM, state, normed, self._norm(f"{name}.input_layernorm"))
-            sizes = {"q": queries, "k": keys, "v": keys}
-            matrix = self._matrix(hidden, {f"{attention}.{x}_proj": n for x, n in sizes.items()})
-            self._step(layout.PROJECT, normed, heads, matrix)
-            gains = self._head_gains(attention)
+            stacks, (first, second) = stored.stacks(layer), stored.layer_gains(layer)
+            self._step(layout.NORM, state, normed, self._gains(first))
+            self._product(layout.PROJECT, normed, heads, stacks.heads)
+            gains = self._gains(stored.head_gains(layer))
             for kind in (layout.REMEMBER, layout.ATTEND):
-                self._step(kind, heads, mixed, gains, layer, window)
-            matrix = self._matrix(queries, {f"{attention}.o_proj": hidden})
-            self._step(layout.ADD, mixed, state, matrix)
-            self._step(layout.NORM, state, normed, self._norm(f"{name}.post_attention_layernorm"))
-            matrix = self._matrix(hidden, {f"{mlp}.gate_proj": inner}, {f"{mlp}.up_proj": inner})
-            self._step(layout.GATE, normed, gated, matrix)
-            self._step(layout.ADD, gated, state, self._matrix(inner, {f"{mlp}.down_proj": hidden}))
-        self._step(layout.FINAL_NORM, state, normed, self._norm("model.norm"))
-        head = embedding if llama.tied else self._matrix(hidden, {"lm_head": llama.vocabulary})
-        self._step(layout.HEAD, normed, 0, head)
+                self._step(kind, heads, mixed, gains, layer=layer, window=window)
+            self._product(layout.ADD, mixed, state, stacks.mixing)
+            self._step(layout.NORM, state, normed, self._gains(second))
+            self._product(layout.GATE, normed, gated, stacks.gates)
+            self._product(layout.ADD, gated, state, stacks.closing)
+        self._step(layout.FINAL_NORM, state, normed, self._gains(stored.final_gains()))
+        self._product(layout.HEAD, normed, 0, stored.head, embedding if llama.tied else None)
         # An odd number of cache lines spreads the rows over the cache's sets.
         return round_up(end, 2 * LINE) + LINE
 
-    def _step(
-        self,
-        kind: int,
-        source: int,
-        target: int,
-        data: Sequence[int],
-        layer: int = 0,
-        window: int = 0,
-    ) -> None:
+    def _step(self, kind: int, source: int, target: int, data: Sequence[int], **more: int) -> None:
         """`data` is the step's depth, units, and offsets of weights and vectors."""
-        self.steps.append((kind, source, target, *data, layer, window))
+        first = (kind, source, target, *data)
+        self.steps.append((*first, *(more.get(name, 0) for name in layout.FIELDS[len(first) :])))
 
-    def _tensor(self, name: str, *shape: int) -> StoredTensor:
-        if name not in self.tensors:
-            raise UnsupportedError(f"weights without {name}")
-        if (tensor := self.tensors[name]).shape != shape:
-            raise UserError(
-                f"{name} in {tensor.path} has the shape {tensor.shape}, and config.json says "
-                f"{shape}. Fetch the model again."
-            )
-        return tensor
-
-    def _vector(self, name: str, size: int) -> Floats:
-        return as_float32(self._tensor(name, size).read())
+    def _constant(self, values: Floats) -> int:
+        at = self.vectors
+        self.constants.append((at, values.ravel()))
+        self.vectors += round_up(values.size, PANEL)
+        return at
 
     def _gains(self, values: Floats) -> tuple[int, ...]:
-        at = self.vectors
-        self.constants.append((at, values))
-        self.vectors += round_up(len(values), PANEL)
-        return len(values), 0, 0, at
+        return len(values), 0, 0, self._constant(values)
 
-    def _norm(self, name: str) -> tuple[int, ...]:
-        return self._gains(self._vector(f"{name}.weight", self.llama.hidden))
+    def _product(
+        self, kind: int, source: int, target: int, stack: Stack, data: Sequence[int] | None = None
+    ) -> None:
+        """An adapter stays apart, in float32: added to narrow weights it would be rounded away."""
+        depth, heights = stack
+        parts = [Stack(depth, dict([each])) for each in heights.items()]
+        parts = parts if kind == layout.GATE else [stack]
+        data = data or self._matrix(*parts)
+        if not (self.adapter and self.adapter.layers.keys() & heights):
+            self._step(kind, source, target, data)
+            return
+        down, up = self.adapter.stacked(heights)
+        rows = np.pad(down, ((0, 0), (0, -depth % PANEL)))
+        self._step(layout.LOWER, source, self.lowered, (*rows.shape[::-1], 0, self._constant(rows)))
+        up = up.reshape(len(parts), -1, len(down))
+        up = np.pad(up, ((0, 0), (0, -up.shape[1] % PANEL), (0, 0)))
+        at = self._constant(up.reshape(len(parts), -1, PANEL, len(down)).transpose(1, 0, 3, 2))
+        self._step(kind, source, target, data, rank=len(down), lowered=self.lowered, raising=at)
 
-    def _head_gains(self, name: str) -> tuple[int, ...]:
-        """Those of queries, which also carry the scores' scale, and then those of keys."""
-        size = self.llama.head_size
-        queries = keys = np.ones(size, np.float32)
-        if self.llama.normed_heads:
-            queries, keys = (self._vector(f"{name}.{x}_norm.weight", size) for x in "qk")
-        return self._gains(np.concatenate([queries * size**-0.5, keys]))
-
-    def _matrix(self, depth: int, *stacks: dict[str, int]) -> tuple[int, ...]:
-        """Each stack names matrices, with their heights. The stacks' panels alternate."""
-        units = -(-sum(stacks[0].values()) // PANEL)
+    def _matrix(self, *stacks: Stack) -> tuple[int, ...]:
+        """The stacks' panels alternate."""
+        depth, units = stacks[0].depth, -(-sum(stacks[0].heights.values()) // PANEL)
         data = depth, units, self.weights, self.vectors
         for index, stack in enumerate(stacks):
-            for number, (pieces, biases) in enumerate(self._cut(depth, stack)):
+            for number, (pieces, biases) in enumerate(self._cut(stack)):
                 columns = number * _BAND * len(stacks) + index * PANEL
                 places = self.weights + columns * depth, self.vectors + 2 * columns
                 self.bands.append(_Band(pieces, biases, *places, len(stacks)))
@@ -184,18 +166,10 @@ class _Packer:
         self.vectors += units * len(stacks) * PANEL * 2
         return data
 
-    def _cut(self, depth: int, stack: dict[str, int]) -> list[tuple[Pieces, Floats]]:
+    def _cut(self, stack: Stack) -> list[tuple[Pieces, Floats]]:
         """The pieces and biases of each band of the stacked matrices."""
-        tensors = [self._tensor(f"{name}.weight", rows, depth) for name, rows in stack.items()]
-        biases = np.concatenate(
-            [
-                self._vector(f"{name}.bias", rows)
-                if name.rpartition(".")[2].removesuffix("_proj") in self.llama.biased
-                else np.zeros(rows, np.float32)
-                for name, rows in stack.items()
-            ]
-        )
-        tops = list(accumulate(stack.values(), initial=0))
+        tensors, biases = self.stored.matrices(stack), self.stored.biases(stack)
+        tops = list(accumulate(stack.heights.values(), initial=0))
         return [
             (
                 [

@@ -7,7 +7,6 @@ few tokens cost what one does: the time to fetch the weights.
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from fairdraw.nets.cpu.simd import (
     LANES,
@@ -17,6 +16,7 @@ from fairdraw.nets.cpu.simd import (
     load,
     load_pair,
     prefetch_pair,
+    routine,
     store,
     zeros,
 )
@@ -26,8 +26,6 @@ PANEL = 2 * LANES
 _TILE = 6
 # So many rows of a panel stay in the first-level cache while every tile passes over them.
 SLAB = 128
-
-routine = njit(_nrt=False, error_model="numpy")
 
 
 @helper

@@ -1,12 +1,12 @@
 """The compiled network as a `LanguageModel`."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from fairdraw.files.weights import StoredTensor
+from fairdraw.files.adapters import Adapter
 from fairdraw.language.cpu.forward import forward
 from fairdraw.language.cpu.layout import (
     BLOCK,
@@ -20,7 +20,7 @@ from fairdraw.language.cpu.packing import pack
 from fairdraw.language.cpu.products import PANEL
 from fairdraw.language.cpu.teamwork import THREADS, new_board, run_together
 from fairdraw.language.interface import Cache, Extension, LanguageModel, Logits, flatten
-from fairdraw.language.llama import Llama
+from fairdraw.language.llama_weights import LlamaWeights
 
 # Passes take turns: each uses every core, and one network's passes share their activations.
 _TURN = threading.Lock()
@@ -30,10 +30,10 @@ class CpuLlama(LanguageModel):
     # Few enough for their activations to stay in the second-level cache.
     pass_tokens = 96
 
-    def __init__(self, llama: Llama, tensors: Mapping[str, StoredTensor], int8: bool) -> None:
+    def __init__(self, stored: LlamaWeights, int8: bool, adapter: Adapter | None) -> None:
+        self._llama = llama = stored.llama
         self.vocabulary, self.context = llama.vocabulary, llama.context
-        self._frequencies = llama.frequencies
-        self._net = net = pack(llama, tensors, int8)
+        self._net = net = pack(stored, int8, adapter)
         self._work = aligned_zeros(self.pass_tokens * net.width)
         # Compile the kernels, or load them, before any other thread or any clock is started.
         self._threads = 1
@@ -50,7 +50,6 @@ class CpuLlama(LanguageModel):
     def _run_pass(self, parts: Sequence[Extension]) -> Logits:
         tokens, positions, owners, wanted = flatten(parts)
         addresses = [part.cache.state.ctypes.data for part in parts]
-        angles = np.array(positions, np.float32)[:, None] * self._frequencies
         tiles = [0]
         for row, (before, owner) in enumerate(pairwise(owners), 1):
             if owner != before or row - tiles[-1] == QUERY_TILE:
@@ -59,7 +58,7 @@ class CpuLlama(LanguageModel):
             tokens=np.array(tokens, np.int64),
             positions=np.array(positions, np.int64),
             caches=np.array([addresses[owner] for owner in owners], np.int64),
-            turns=np.concatenate([np.cos(angles), np.sin(angles)], axis=1),
+            turns=self._llama.turns(positions),
             tiles=np.array([*tiles, len(tokens)], np.int64),
             wanted=np.array(wanted, np.int64),
         )

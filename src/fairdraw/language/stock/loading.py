@@ -9,8 +9,10 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from fairdraw.errors import UserError
+from fairdraw.files.adapters import Adapter
 from fairdraw.files.names import listing
 from fairdraw.language.llama import FAMILY
+from fairdraw.nets import lora
 
 
 def load_checked(kind: Any, folder: Path, dtype: torch.dtype | str) -> Any:
@@ -29,13 +31,20 @@ def load_checked(kind: Any, folder: Path, dtype: torch.dtype | str) -> Any:
     return module
 
 
-def load_module(folder: Path, device: torch.device) -> Any:
+def load_module(folder: Path, device: torch.device, adapter: Adapter | None = None) -> Any:
     from transformers import AutoModelForCausalLM
 
     dtype = "auto" if device.type == "cuda" else torch.float32
     module = load_checked(AutoModelForCausalLM, folder, dtype)
+    if adapter:
+        adapter.require_shapes(lora.adaptable(module))
     if device.type == "cuda":
         keep_matrices_narrow(module)
+    if adapter:
+        # Narrow weights would round a merged update away.
+        (lora.attach if device.type == "cuda" else lora.merge)(
+            module, adapter.layers, adapter.scale
+        )
     return module.float().to(device).eval().requires_grad_(False)
 
 

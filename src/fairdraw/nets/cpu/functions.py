@@ -1,23 +1,14 @@
 """The kernels as differentiable PyTorch functions of N×C×H×W tensors."""
 
-import ctypes
-import platform
 from typing import Any
 
-import numba
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fairdraw.nets.cpu import normalisation, products, winograd
+from fairdraw.nets.cpu.process import match_threads
 from fairdraw.nets.cpu.simd import LANES, Floats
-
-if platform.libc_ver()[0] == "glibc":
-    # By default freed activations go back to the system and are faulted in again by the next
-    # layer, which costs a fifth of a pass. The options are those of mallopt(3).
-    _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-    ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 512 << 20)
-    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
 
 
 def _array(tensor: Tensor) -> Floats:
@@ -34,26 +25,16 @@ def _empty_images(like: Tensor, channels: int) -> Tensor:
     return like.new_empty(count, height, width, channels).permute(0, 3, 1, 2)
 
 
-def _match_threads() -> int:
-    """Let `torch.set_num_threads` govern the kernels too."""
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    # Numba and PyTorch can share one OpenMP runtime, whose default Numba resets as it starts.
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-    return numba.get_num_threads()
-
-
 def _scratch(like: Tensor, out_channels: int) -> Floats:
     size = winograd.scratch_size(like.shape[1], out_channels)
-    return like.new_empty(_match_threads(), size).numpy()
+    return like.new_empty(match_threads(), size).numpy()
 
 
 def transform_filters(weight: Tensor) -> Tensor:
     """An out×in×3×3 weight in the form that `Convolution` multiplies by."""
     out_channels, in_channels = weight.shape[:2]
     filters = weight.new_empty(winograd.POSITIONS, out_channels // LANES, in_channels, LANES)
-    _match_threads()
+    match_threads()
     winograd.transform_filters(_array(weight.permute(2, 3, 1, 0)), filters.numpy())
     return filters
 
@@ -109,7 +90,7 @@ class NormSiLU(torch.autograd.Function):
     ) -> Tensor:
         count, channels = images.shape[:2]
         out, moments = _empty_images(images, channels), images.new_empty(count, 2, channels)
-        _match_threads()
+        match_threads()
         affine = _array(weight), _array(bias), moments.numpy()
         normalisation.forward(_pixels(images), groups, epsilon, *affine, _pixels(out))
         ctx.groups = groups
@@ -132,6 +113,6 @@ class NormSiLU(torch.autograd.Function):
 def multiply(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for equal batch shapes, without gradients."""
     out = left.new_empty(*left.shape[:-1], right.shape[-1])
-    _match_threads()
+    match_threads()
     products.multiply(*(_array(each.flatten(0, -3)) for each in (left, right, out)))
     return out

@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 
 # Helpers skip reference counting, which threads would contend for.
 helper = njit(forceinline=True, _nrt=False)
+routine = njit(_nrt=False, error_model="numpy")
 kernel = njit(parallel=True, cache=True, error_model="numpy")
 
 _FEATURES = config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
@@ -32,6 +33,7 @@ HAS_FLOAT16 = "-f16c" not in _FEATURES
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT32 = ir.IntType(32)
 _INTS = ir.VectorType(_INT32, LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -69,18 +71,29 @@ def _call(builder: Any, name: str, *vectors: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
+    """From float32, or from bfloat16 held as uint16."""
+
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _address(context, builder, signature, args)
-        return builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4, typ=_FLOATS)
+        kind = _HALVES if array.dtype == types.uint16 else _FLOATS
+        value = builder.load(builder.bitcast(address, kind.as_pointer()), align=2, typ=kind)
+        if kind == _HALVES:
+            value = builder.shl(builder.zext(value, _INTS), _INTS([16] * LANES))
+        return builder.bitcast(value, _FLOATS)
 
     return _vector(array, offset), build
 
 
 @intrinsic
 def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    """To float32, or to the nearest bfloat16 held as uint16."""
+
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args)
-        builder.store(args[2], builder.bitcast(address, _FLOATS.as_pointer()), align=4)
+        address, value = _address(context, builder, signature, args), args[2]
+        if array.dtype == types.uint16:
+            bits = builder.add(builder.bitcast(value, _INTS), _INTS([1 << 15] * LANES))
+            value = builder.trunc(builder.lshr(bits, _INTS([16] * LANES)), _HALVES)
+        builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=2)
 
     return types.void(array, offset, value), build
 
