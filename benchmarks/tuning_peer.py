@@ -15,6 +15,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("table", help="JSON Lines, of strings")
 parser.add_argument("--dtype", default="float32")
+parser.add_argument("--attention", default="sdpa")
 parser.add_argument("--at-once", type=int, default=1, help="of the 8 examples of a step")
 parser.add_argument("--compile", action="store_true", help="and time a second epoch")
 parser.add_argument("--options", type=json.loads, default={}, help="of the trainer")
@@ -30,7 +31,9 @@ rows = Dataset.from_json(args.table, keep_in_memory=True).map(
 )
 torch.manual_seed(0)
 model = get_peft_model(
-    AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype),
+    AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=args.dtype, attn_implementation=args.attention
+    ),
     LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
 )
 if args.compile:

@@ -48,7 +48,10 @@ def conformed(data: Dataset, model: Model) -> Dataset:
     if not (names := tuple(model.class_names)):
         return replace(data, examples=examples)
     if data.labels is None or not set(data.class_names) <= set(names):
-        raise UserError(f"The model has classes, so give each example one of: {listing(names)}.")
+        raise UserError(
+            f"The model has classes, so give each example one of: {listing(names)}. Use --labels, "
+            "or two or more subfolders with such names."
+        )
     indices = np.array([names.index(name) for name in data.class_names])
     return replace(data, examples=examples, labels=indices[data.labels], class_names=names)
 

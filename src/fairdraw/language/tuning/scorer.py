@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fairdraw.language.tuning.trees import Answer, Tree
 
-# Past this many bytes, a pass keeps only each layer's input and computes the rest again.
-MOST_KEPT_BYTES = 3 << 30
+# Activations may take this share of the bytes that the weights have in the type of products.
+KEPT_SHARE = 0.6
 # Logits are made this many at a time.
 LOGITS_AT_ONCE = 1 << 23
 
@@ -21,10 +21,13 @@ class Scorer(nn.Module, ABC):
         shapes: The outputs and inputs of each layer that can be adapted.
         head: The name of the output layer among them.
         pass_rows: How many tokens a pass should hold.
+        room: The bytes that a pass may keep. Past them, it keeps layers' inputs and computes the
+            rest again.
     """
 
     module: nn.Module
     shapes: dict[str, tuple[int, ...]]
+    room: float
     head = "lm_head"
     pass_rows = 512
 

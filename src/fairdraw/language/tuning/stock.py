@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fairdraw.language.stock.loading import load_checked
-from fairdraw.language.tuning.scorer import LOGITS_AT_ONCE, MOST_KEPT_BYTES, Scorer
+from fairdraw.language.tuning.scorer import KEPT_SHARE, LOGITS_AT_ONCE, Scorer
 from fairdraw.language.tuning.trees import Answer, Tree
 from fairdraw.nets.lora import adaptable
 
@@ -40,6 +40,8 @@ class StockScorer(Scorer):
         head = self.module.get_output_embeddings()
         self.head = next((name for name, x in self.module.named_modules() if x is head), "")
         self.pass_rows = 512 if device.type == "cpu" else 2048
+        # All layers are computed again or none, so that is put off longer.
+        self.room = 4 * KEPT_SHARE * sum(each.nbytes for each in self.module.parameters())
         self._config = config = self.module.config.get_text_config()
         limits = [getattr(config, name, None) for name in _LIMITS]
         limits.append((getattr(config, "rope_parameters", None) or {}).get(_ROTARY_LIMIT))
@@ -118,7 +120,7 @@ class StockScorer(Scorer):
     def _bounding_memory(self, rows: int) -> Iterator[None]:
         layers = [x for x in self.module.modules() if isinstance(x, GradientCheckpointingLayer)]
         width = _KEPT_WIDTHS * getattr(self._config, "hidden_size", 0) * self._dtype.itemsize
-        layers = layers if rows * len(layers) * width > MOST_KEPT_BYTES else []
+        layers = layers if rows * len(layers) * width > self.room else []
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:

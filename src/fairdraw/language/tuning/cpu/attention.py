@@ -156,7 +156,7 @@ def attend(
             _softmax(weights, places, start, window, own)
             panel.fill(0)
             _mix(weights, flat[values], own, size, panel)
-            for lane in range(min(LANES, len(out) - start)):
+            for lane in range(LANES):
                 for index in range(0, size, LANES):
                     at = (start + lane) * width + np.intp(head) * size + index
                     store(out, at, load(panel, lane * size + index))
@@ -185,8 +185,7 @@ def attend_backward(
         for block in range(padded // LANES):
             start, own = block * LANES, runs[firsts[block] : firsts[block + 1]]
             queries = flat[head, start * size :]
-            given.fill(0)
-            for lane in range(min(LANES, len(gradient) - start)):
+            for lane in range(LANES):
                 for index in range(0, size, LANES):
                     at = (start + lane) * width + np.intp(head) * size + index
                     store(given, lane * size + index, load(gradient, at))

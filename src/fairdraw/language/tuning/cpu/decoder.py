@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
@@ -12,8 +13,8 @@ from fairdraw.language.llama import UnsupportedError
 from fairdraw.language.llama_weights import LlamaWeights
 from fairdraw.language.tuning.cpu import attention, rows
 from fairdraw.language.tuning.cpu.projections import Projection, multiply, read_matrix
-from fairdraw.language.tuning.scorer import LOGITS_AT_ONCE, MOST_KEPT_BYTES, Scorer
-from fairdraw.language.tuning.trees import Tree
+from fairdraw.language.tuning.scorer import KEPT_SHARE, LOGITS_AT_ONCE, Scorer
+from fairdraw.language.tuning.trees import Indices, Tree
 from fairdraw.nets.cpu.process import match_threads
 from fairdraw.nets.cpu.simd import LANES, Floats
 
@@ -28,6 +29,11 @@ def _call(kernel: Callable[..., None], *arguments: Any) -> Tensor:
 
     kernel(*(held(each) if isinstance(each, Tensor) else each for each in arguments))
     return arguments[-1]
+
+
+def _padded(indices: Indices) -> Indices:
+    """To whole blocks of lanes. Fewer shapes also spare oneDNN code to generate and to keep."""
+    return np.pad(indices, (0, -len(indices) % LANES))
 
 
 class _Text(NamedTuple):
@@ -71,11 +77,8 @@ class _Layer:
         self._head_epsilon = llama.epsilon if llama.normed_heads else -1.0
 
     def _rotate(self, heads: Tensor, text: _Text) -> Tensor:
-        llama, count = self._llama, len(heads)
-        out = torch.empty(
-            llama.heads + 2 * llama.key_heads, count + -count % LANES, llama.head_size
-        )
-        out[:, count:] = 0
+        llama = self._llama
+        out = torch.empty(llama.heads + 2 * llama.key_heads, len(heads), llama.head_size)
         settings = self._head_gains, text.turns, llama.heads, self._head_epsilon
         return _call(rows.rotate, heads, *settings, out)
 
@@ -149,6 +152,7 @@ class CpuScorer(Scorer):
         if not llama.tied:
             self._head = read_matrix(stored, stored.head, dtype, LANES)
         self._layers = [_Layer(stored, i, dtype, self.module) for i in range(len(llama.windows))]
+        self.room = KEPT_SHARE * sum(each.size for each in stored.tensors.values()) * dtype.itemsize
         self._norm = _Norm(stored.final_gains(), llama.epsilon, dtype)
 
     def predict(self, tree: Tree) -> Tensor:
@@ -159,8 +163,8 @@ class CpuScorer(Scorer):
     def run(self, tree: Tree, keep: bool) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
         """The scores and, with `keep`, a function from their gradient to the adapters'."""
         match_threads()
-        text = _Text(self._llama.turns(tree.positions), attention.sight(tree))
-        state, room = self._embedding[tree.tokens].float(), MOST_KEPT_BYTES
+        text = _Text(self._llama.turns(_padded(tree.positions)), attention.sight(tree))
+        state, room = self._embedding[_padded(tree.tokens)].float(), self.room
         trail: list[tuple[_Layer, Tensor, _Kept | None]] = []
         for layer in self._layers:
             for projection in layer.projections:
@@ -169,12 +173,15 @@ class CpuScorer(Scorer):
             room -= sum(tensor.nbytes for tensor in kept[:-1])
             if keep:
                 trail.append((layer, before, kept if room > 0 else None))
-        sources = torch.from_numpy(tree.sources)
-        scores, slopes = self._score(self._norm.forward(state)[sources], tree, keep)
+        sources, targets = (torch.from_numpy(_padded(x)) for x in (tree.sources, tree.targets))
+        scores, slopes = self._score(self._norm.forward(state)[sources], targets, keep)
+        count = len(tree.targets)
 
         def pull_back(weights: Tensor) -> Gradients:
             total, found = torch.zeros_like(state), Gradients()
-            gradient = total.index_add(0, sources, torch.cat(slopes) * weights[:, None])
+            gradient = total.index_add(
+                0, sources[:count], torch.cat(slopes)[:count] * weights[:, None]
+            )
             gradient = self._norm.backward(state, gradient.to(self._dtype), total)
             while trail:
                 layer, before, kept = trail.pop()
@@ -182,17 +189,18 @@ class CpuScorer(Scorer):
                 gradient = layer.backward(before, text, kept, gradient, total, found)
             return found
 
-        return scores, pull_back
+        return scores[:count], pull_back
 
-    def _score(self, states: Tensor, tree: Tree, keep: bool) -> tuple[Tensor, list[Tensor]]:
+    def _score(self, states: Tensor, targets: Tensor, keep: bool) -> tuple[Tensor, list[Tensor]]:
         """Each score's slope in its state is found at once, so that no logits are kept."""
         scores, slopes = torch.empty(len(states)), []
-        chunks = -(-len(states) // max(128, LOGITS_AT_ONCE // len(self._head)))
-        parts = (x.tensor_split(chunks) for x in (states, torch.from_numpy(tree.targets), scores))
-        for part, targets, out in zip(*parts, strict=True):
+        size = max(128, LOGITS_AT_ONCE // len(self._head) // LANES * LANES)
+        for part, wanted, out in zip(
+            *(x.split(size) for x in (states, targets, scores)), strict=True
+        ):
             logits = multiply(part, self._head)
             logits[:, self._llama.vocabulary :] = -torch.inf
-            _call(rows.score, logits, targets, out)
+            _call(rows.score, logits, wanted, out)
             if keep:
                 slopes.append(multiply(logits, self._head.T))
         return scores, slopes
