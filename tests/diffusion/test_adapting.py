@@ -41,7 +41,7 @@ def test_samples_move_to_the_new_images(bars_run, bars_folder, tmp_path, rank):
             Image.fromarray(red).save(tmp_path / "red" / name / path.name)
     options = {"init": bars_run.run, "rank": rank, "learning_rate": 5e-3, "batch_size": 8}
     result = train(tmp_path / "red", tmp_path / "run", steps=80, **options)
-    before, after = (sample(x.run, count=16, seed=0, guidance=1) for x in (bars_run, result))
+    before, after = (sample(x.run, count=16, seed=0) for x in (bars_run, result))
     assert load_model(result.run).class_counts == {"across": 1, "down": 20}
     assert after.samples.values[:, 1].mean() < -0.5 < 0.5 < before.samples.values[:, 1].mean()
     assert after.sampler == ("calibrated" if result.calibration.helps else "multistep")
