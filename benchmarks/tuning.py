@@ -12,6 +12,7 @@ from processes import FAIRDRAW, measure
 from verdicts import verdict
 
 PARTS = ("speed", "large", "quality")
+TARGETS = {"dpo": 2, "supervised": 1.5}
 # The allocator settings that fairdraw gives itself.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(512 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 UNPADDED = ("--options", '{"pad_to_multiple_of": null}')
@@ -23,6 +24,8 @@ parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--sizes", nargs="+", default=["135M", "360M"])
 parser.add_argument("--lengths", nargs="+", default=["short", "long"])
 parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
+parser.add_argument("--methods", nargs="+", choices=TARGETS, default=TARGETS)
+parser.add_argument("--settings", type=str.split, help="of tuning_peer.py, instead of a search")
 args = parser.parse_args()
 
 scratch = tempfile.TemporaryDirectory()
@@ -78,8 +81,8 @@ def best_settings(method):
 
 def speed():
     precision = ("--precision", *args.precisions) if len(args.precisions) == 1 else ()
-    for method, target in (("dpo", 2), ("supervised", 1.5)):
-        settings = best_settings(method)
+    for method in args.methods:
+        settings, target = args.settings or best_settings(method), TARGETS[method]
         for size, length in product(args.sizes, args.lengths):
             count, characters = (16, 0) if length == "short" else (8, 2000)
             table, name = drawn(method, count, characters), f"{method}, {size}, {length}"

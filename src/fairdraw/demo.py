@@ -1,6 +1,5 @@
 """A first run that needs no download: handwritten digits in, new ones out."""
 
-import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 
 from fairdraw.diffusion import load_model, sample, train
 from fairdraw.files import pictures
-from fairdraw.files.atomic import atomic_path
+from fairdraw.files.atomic import atomic_path, free_name
 from fairdraw.files.datasets import Dataset
 from fairdraw.progress import Report, silent
 
@@ -22,11 +21,6 @@ class DemoResult:
     run: Path
     steps: int
     seconds: float
-
-
-def _free_name(stem: str) -> Path:
-    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-    return next(path for path in map(Path, names) if not path.exists())
 
 
 def demo(
@@ -46,7 +40,7 @@ def demo(
     from sklearn.datasets import load_digits  # slow to import
 
     digits = load_digits()
-    run = _free_name("fairdraw-demo") if out is None else Path(out).expanduser()
+    run = free_name("fairdraw-demo") if out is None else Path(out).expanduser()
     # The set has ink as high values; dark on white is easier to read.
     images = np.rint(255 - digits.images * 255 / 16).astype(np.uint8)
     data = Dataset(images[:, None], (0, 255), digits.target, tuple("0123456789"))

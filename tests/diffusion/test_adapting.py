@@ -80,8 +80,11 @@ def test_a_run_of_version_1_opens_and_resumes(tmp_path):
     train(vectors, tmp_path, steps=2, network="tiny")
     options = {"count": 4, "seed": 0, "sampler": "multistep"}
     wanted = sample(tmp_path, **options).samples.values
-    description, state = Run(tmp_path).read("diffusion")
-    del description["plan"]["examples"]  # all that version 2 adds to a run without --init
+    description, state = Run(tmp_path).read(["diffusion"])
+    # What version 2 adds to such a run:
+    del description["plan"]["examples"], description["captions"], description["sampling"]
+    del description["network"]["config"]["caption_width"], description["reading"]["use_captions"]
+    del description["network"]["config"]["outputs"]
     TensorFormat("run", 1).write(Run(tmp_path).checkpoint, description, state)
     assert (sample(tmp_path, **options).samples.values == wanted).all()
     assert train(vectors, tmp_path, steps=3, resume=True).steps == 3

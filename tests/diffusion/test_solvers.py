@@ -12,7 +12,7 @@ from fairdraw.diffusion.denoiser import NetworkDenoiser, Prediction, TwoPeaks, c
 from fairdraw.diffusion.fitting import Solutions, fit_solver, search_levels
 from fairdraw.diffusion.randomness import Draws
 from fairdraw.diffusion.schedule import Schedule
-from fairdraw.diffusion.solvers import FirstOrder, Multistep, solve
+from fairdraw.diffusion.solvers import AlongScore, FirstOrder, Multistep, solve
 
 LINEAR = Schedule.linear()
 SCHEDULES = [LINEAR, Schedule.linear(200), Schedule.cosine(), Schedule.logistic(1000, 0.5, 0.75)]
@@ -56,7 +56,9 @@ def calibrated(steps):
     "make",
     [
         pytest.param(lambda: FirstOrder(LINEAR.trailing(1000), 1), id="ddpm small"),
-        pytest.param(lambda: FirstOrder(LINEAR.trailing(1000), 1, True), id="ddpm large"),
+        pytest.param(lambda: FirstOrder(LINEAR.trailing(1000), 1, "large"), id="ddpm large"),
+        pytest.param(lambda: AlongScore(Multistep.fine(LINEAR, 1000).sigmas, True), id="sde"),
+        pytest.param(lambda: AlongScore(Multistep.fine(LINEAR, 1000).sigmas, False), id="ode"),
         pytest.param(lambda: FirstOrder(LINEAR.trailing(1000)), id="ddim"),
         pytest.param(lambda: FirstOrder(LINEAR.trailing(1000), 0.5), id="ddim eta"),
         pytest.param(lambda: Multistep.spaced(LINEAR, 32, 1), id="multistep"),

@@ -29,7 +29,9 @@ def stop_after(steps):
 
 def state(folder):
     return {
-        name: array for name, array in Run(folder).read("diffusion")[1].items() if name != "seconds"
+        name: array
+        for name, array in Run(folder).read(["diffusion"])[1].items()
+        if name != "seconds"
     }
 
 
@@ -132,7 +134,7 @@ def test_two_trainers_cannot_share_a_folder(tmp_path):
 
 def test_a_time_budget_picks_a_network_and_ends(tmp_path):
     result = train(VECTORS, tmp_path, minutes=0.05)
-    description, stored = Run(tmp_path).read("diffusion")
+    description, stored = Run(tmp_path).read(["diffusion"])
     assert result.steps == len(stored["losses"]) > 0
     assert description["plan"]["seconds"] <= stored["seconds"] <= result.seconds
 
@@ -140,7 +142,7 @@ def test_a_time_budget_picks_a_network_and_ends(tmp_path):
 def test_by_default_little_data_gets_a_short_plan(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(VECTORS, tmp_path, device="cpu", report=stop_after(1))
-    description, _ = Run(tmp_path).read("diffusion")
+    description, _ = Run(tmp_path).read(["diffusion"])
     assert (description["plan"]["steps"], description["choices"]["network"]) == (1500, "tiny")
 
 

@@ -1,13 +1,23 @@
-"""The commands `demo`, `train`, `sample` and `calibrate`."""
+"""The commands `demo`, `train`, `calibrate`, `evaluate` and `export`."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from fairdraw.cli.options import AsJson, Device, Force, Guidance, ModelName, Precision
-from fairdraw.cli.output import progress_bar, show
+from fairdraw.cli.options import (
+    AsJson,
+    Device,
+    Force,
+    Guidance,
+    ModelName,
+    NetworkCalls,
+    Precision,
+    SamplerName,
+)
+from fairdraw.cli.output import progress_bar, shared_work, show
 from fairdraw.errors import UserError
 
 
@@ -40,7 +50,10 @@ def _parse_size(text: str | None) -> tuple[int, int] | None:
 def train(
     data: Annotated[
         Path,
-        Argument(metavar="DATA", help="A folder of images, a .npy, .npz or IDX file, or a table."),
+        Argument(
+            metavar="DATA",
+            help="A folder of images or audio, a .npy, .npz or IDX file, or a table.",
+        ),
     ],
     out: Annotated[Path, Option(metavar="RUN", help="The run folder.")],
     minutes: Annotated[float | None, Option(help="The time budget. Default: 10.")] = None,
@@ -61,10 +74,27 @@ def train(
         bool | None,
         Option("--classes/--no-classes", help="Use class folders and labels. Default: yes."),
     ] = None,
-    method: Annotated[str | None, Option(help="diffusion.")] = None,
-    recipe: Annotated[
-        str | None, Option(help="default, or ddpm: linear schedule, noise prediction, simple loss.")
+    method: Annotated[
+        str | None, Option(help="diffusion, flow, vae or wavegrad. Default: by the data.")
     ] = None,
+    recipe: Annotated[
+        str | None,
+        Option(help="default; ddpm, the classic; or improved, which learns its variance."),
+    ] = None,
+    vae: Annotated[
+        str | None, Option(metavar="RUN", help="Train in the latent space of this VAE.")
+    ] = None,
+    downscale: Annotated[
+        int | None, Option(help="With --method vae: codes are images 2, 4, 8 or 16 times smaller.")
+    ] = None,
+    captions: Annotated[
+        bool | None,
+        Option("--captions/--no-captions", help="Use a metadata file's captions. Default: yes."),
+    ] = None,
+    text_encoder: Annotated[
+        str | None, Option(metavar="MODEL", help="For captions. Default: all-MiniLM-L6-v2.")
+    ] = None,
+    rate: Annotated[int | None, Option(help="Audio's sampling rate. Default: the files'.")] = None,
     network: Annotated[
         str | None, Option(help="tiny, small, medium or large. Default: by the budget.")
     ] = None,
@@ -74,17 +104,17 @@ def train(
     batch_size: Annotated[int | None, Option(help="Examples per optimiser step.")] = None,
     learning_rate: Annotated[
         float | None,
-        Option(help="The peak rate. Default: 0.02; with --init 1e-4, or 1e-3 with --rank."),
+        Option(help="The optimiser's peak rate. Default: by the method."),
     ] = None,
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
     device: Device = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a diffusion model on images or vectors."""
+    """Train a diffusion model, a flow or a VAE on images or vectors, or a vocoder on audio."""
     from fairdraw.diffusion import train
 
-    with progress_bar() as report:
+    with shared_work() as report:
         result = train(
             data,
             out,
@@ -95,6 +125,11 @@ def train(
             rank=rank,
             method=method,
             recipe=recipe,
+            vae=vae,
+            downscale=downscale,
+            captions=captions,
+            text_encoder=text_encoder,
+            rate=rate,
             network=network,
             time_steps=time_steps,
             batch_size=batch_size,
@@ -113,63 +148,6 @@ def train(
         vars(result) | {"calibration": result.calibration and vars(result.calibration)},
         f"Trained {result.steps:,} steps in {result.seconds:.0f} s, to a loss of "
         f"{result.loss:.4f}. The run is in {out}.",
-    )
-
-
-def sample(
-    model: ModelName,
-    out: Annotated[
-        Path, Option(help="A folder (a file per image), a .png grid, a .npy, or a .csv or .txt.")
-    ],
-    count: Annotated[int | None, Option(help="Default: 16, or one per given noise.")] = None,
-    steps: Annotated[int | None, Option(help="Network calls per sample.")] = None,
-    sampler: Annotated[str, Option(help="auto, calibrated, multistep, ddim or ddpm.")] = "auto",
-    label: Annotated[str | None, Option("--class", help="The class of every sample.")] = None,
-    guidance: Guidance = None,
-    eta: Annotated[float | None, Option(help="DDIM's share of fresh noise, 0 to 1.")] = None,
-    variance: Annotated[str | None, Option(help="DDPM's noise variance: small or large.")] = None,
-    clip: Annotated[
-        bool | None, Option("--clip/--no-clip", help="Clip each predicted image to [-1, 1].")
-    ] = None,
-    noise: Annotated[Path | None, Option(help="A .npy of standard normal starts.")] = None,
-    trajectory: Annotated[
-        Path | None, Option(help="A .png strip or .gif of the states and predicted images.")
-    ] = None,
-    batch_size: Annotated[int | None, Option(help="Samples per pass; changes no sample.")] = None,
-    seed: Annotated[int | None, Option(help="Default: a new one, which is printed.")] = None,
-    device: Device = None,
-    precision: Precision = "float32",
-    force: Force = False,
-    as_json: AsJson = False,
-) -> None:
-    """Draw samples from a run or a DDPM checkpoint."""
-    from fairdraw.diffusion import load_model, sample
-
-    loaded = load_model(model, device=device, precision=precision)
-    with progress_bar() as report:
-        result = sample(
-            loaded,
-            out,
-            count=count,
-            steps=steps,
-            sampler=sampler,
-            label=label,
-            guidance=guidance,
-            eta=eta,
-            variance=variance,
-            clip=clip,
-            noise=noise,
-            trajectory=trajectory,
-            seed=seed,
-            batch_size=batch_size,
-            force=force,
-            report=report,
-        )
-    show(
-        as_json,
-        {name: value for name, value in vars(result).items() if name != "samples"} | {"out": out},
-        f"Wrote {result.count:,} samples to {out} in {result.seconds:.1f} s "
-        f"({result.sampler}, {result.network_calls} network calls, seed {result.seed}).",
     )
 
 
@@ -207,3 +185,74 @@ def calibrate(
             f"{result.checked_noises} unseen noises, against {result.uncalibrated_error:.2g} "
             f"uncalibrated. {verdict}.",
         )
+
+
+def evaluate(
+    model: ModelName,
+    data: Annotated[
+        Path, Argument(metavar="DATA", help="Real data that the model was not trained on.")
+    ],
+    out: Annotated[
+        Path | None, Option(help="The HTML report. Default: a new evaluation.html.")
+    ] = None,
+    measure: Annotated[
+        list[str] | None, Option(help="bound, ode, quality or copying; may repeat. Default: all.")
+    ] = None,
+    count: Annotated[
+        int | None, Option(help="Examples for each measure. Default: a minute or two's worth.")
+    ] = None,
+    training: Annotated[
+        Path | None, Option(help="The training data, to check for copies. Default: the run's.")
+    ] = None,
+    labels: Annotated[str | None, Option(help="The classes of DATA, as for train.")] = None,
+    features: Annotated[
+        str, Option(help="A DINOv2 model to compare images by, or pixels.")
+    ] = "facebook/dinov2-small",
+    sampler: SamplerName = "auto",
+    steps: NetworkCalls = None,
+    guidance: Guidance = None,
+    seed: int = 0,
+    device: Device = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a model's likelihood, the quality of its samples and its copying."""
+    from fairdraw.diffusion import Measure, evaluate, load_model
+    from fairdraw.files.atomic import free_name
+
+    def tell(x: Measure) -> None:
+        show(as_json, vars(x), f"{x.measure}: {x.estimate:.4g} ± {x.se:.2g}  {x.note}")
+
+    with progress_bar() as report:
+        result = evaluate(
+            load_model(model, device=device),
+            data,
+            out or free_name("evaluation", ".html"),
+            measures=measure,
+            count=count,
+            training=training,
+            labels=labels,
+            features=features,
+            sampler=sampler,
+            steps=steps,
+            guidance=guidance,
+            seed=seed,
+            force=force,
+            each=tell,
+            report=report,
+        )
+    print(f"The report is in {result.report}.", file=sys.stderr)
+
+
+def export(
+    run: Annotated[str, Argument(metavar="RUN", help="A run of images.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The pipeline's folder.")],
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run as a pipeline that diffusers loads."""
+    from fairdraw.diffusion import export, load_model
+
+    result = export(load_model(run, device="cpu"), out, force=force)
+    parts = f"a network and a scheduler, for the class labels {', '.join(result.classes[:20])}"
+    show(as_json, vars(result), f"Wrote {out}: {'a DDIMPipeline' if result.pipeline else parts}.")

@@ -22,7 +22,7 @@ from fairdraw.cli.options import (
     TopK,
     TopP,
 )
-from fairdraw.cli.output import progress_bar, show
+from fairdraw.cli.output import shared_work, show
 from fairdraw.errors import UserError
 
 if TYPE_CHECKING:
@@ -78,9 +78,10 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Generate text with exactly the model's own law, faster."""
+    from fairdraw.files.prompts import PromptTable
     from fairdraw.language import generate_table, load_model
     from fairdraw.language.options import Settings
-    from fairdraw.language.prompt_table import PromptTable, check_output
+    from fairdraw.language.prompt_table import check_output
     from fairdraw.watermark import load_key
 
     options: Options = {
@@ -117,14 +118,15 @@ def generate(
     if prompt is not None:
         raise UserError("Give either a PROMPT or --prompts, not both.")
     check_output(table := PromptTable(prompts, column), out, resume, force)
-    loaded = load()
+    loaded: TextModel
 
     def tell(result: Generation) -> None:
         if as_json or not out:
             show(as_json, result.as_dict(), f"[{result.row}] {result.text}\n")
             _show_probabilities(loaded, result, as_json)
 
-    with progress_bar() as report:
+    with shared_work() as report:
+        loaded = load()
         totals = generate_table(
             loaded,
             table,

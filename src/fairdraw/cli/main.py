@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fairdraw.cli import diffusion, inference, language, tuning, watermark
+from fairdraw.cli import diffusion, inference, language, sampling, tuning, watermark
 from fairdraw.errors import UserError
 
 app = typer.Typer(
@@ -21,8 +21,11 @@ app = typer.Typer(
 for command in (
     diffusion.demo,
     diffusion.train,
-    diffusion.sample,
+    sampling.sample,
+    sampling.invert,
     diffusion.calibrate,
+    diffusion.evaluate,
+    diffusion.export,
     language.generate,
     tuning.tune,
     tuning.merge,

@@ -1,14 +1,16 @@
 """Results on stdout, progress on stderr."""
 
 import json
+import logging
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from fairdraw.progress import Progress, Report
+from fairdraw.progress import Progress, Report, silent
 
 _LOG_INTERVAL_SECONDS = 30
 
@@ -22,6 +24,23 @@ def _finite(value: Any) -> Any:
 
 def show(as_json: bool, fields: Mapping[str, Any], sentence: str) -> None:
     print(json.dumps(_finite(fields), default=str) if as_json else sentence, flush=True)
+
+
+@contextmanager
+def shared_work() -> Iterator[Report]:
+    """As `progress_bar`, for work that a launcher's processes share. Only their leader speaks."""
+    from fairdraw.training.team import joined
+
+    with joined() as team:
+        if team.leads:
+            with progress_bar() as report:
+                yield report
+        else:
+            logging.getLogger("fairdraw").setLevel(logging.ERROR)
+            with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):  # noqa: PTH123
+                yield silent
+    if not team.leads:
+        raise SystemExit
 
 
 @contextmanager

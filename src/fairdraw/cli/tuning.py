@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from fairdraw.cli.options import AsJson, Device, Force, LanguageModelName, System
-from fairdraw.cli.output import progress_bar, show
+from fairdraw.cli.output import shared_work, show
 
 if TYPE_CHECKING:
     from fairdraw.language.tuning import TuneResult
@@ -67,7 +67,7 @@ def tune(
     """Tune a language model with LoRA, on examples or by DPO on preferences."""
     from fairdraw.language.tuning import tune
 
-    with progress_bar() as report:
+    with shared_work() as report:
         result = tune(
             model,
             table,

@@ -1,23 +1,38 @@
-"""Diffusion models: train them, calibrate a solver to them, and sample from them."""
+"""Diffusion models and their kin: train, calibrate, sample, evaluate and export them."""
 
 from fairdraw.diffusion.calibration import calibrate
 from fairdraw.diffusion.calibration_store import Calibration
+from fairdraw.diffusion.evaluation.evaluating import Evaluation, evaluate
+from fairdraw.diffusion.evaluation.trial import Measure
+from fairdraw.diffusion.exporting import Exported, export
+from fairdraw.diffusion.inversion import Inversion, invert
 from fairdraw.diffusion.loading import load_model
 from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.samplers import Sampler, choose_sampler
 from fairdraw.diffusion.sampling import SampleResult, sample, sample_batches
 from fairdraw.diffusion.training import TrainResult, train
+from fairdraw.diffusion.vocoding import Vocoded, mel_spectrogram, vocode
 
 __all__ = [
     "Calibration",
+    "Evaluation",
+    "Exported",
+    "Inversion",
+    "Measure",
     "Model",
     "SampleResult",
     "Sampler",
     "TrainResult",
+    "Vocoded",
     "calibrate",
     "choose_sampler",
+    "evaluate",
+    "export",
+    "invert",
     "load_model",
+    "mel_spectrogram",
     "sample",
     "sample_batches",
     "train",
+    "vocode",
 ]

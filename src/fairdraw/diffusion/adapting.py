@@ -1,14 +1,13 @@
 """Training that starts from a model: all its weights, or a LoRA adapter beside them."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fairdraw.diffusion.codecs import Pixels, Standardised
 from fairdraw.diffusion.model import Model
 from fairdraw.errors import UserError
 from fairdraw.files.adapters import Adapter
@@ -19,59 +18,39 @@ from fairdraw.nets.stock_unet import StockUNet
 from fairdraw.training.plan import Plan
 
 
-def reading_for(base: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
+def reading_for(base: Model, asked: Mapping[str, Any], keeps_conditions: bool) -> dict[str, Any]:
     """The options that read data in the model's form."""
     reading = dict(asked)
-    if isinstance(base.codec, Pixels):
+    if base.waveform:
+        if reading.setdefault("rate", base.waveform.rate) != base.waveform.rate:
+            raise UserError(f"{base.name} is for {base.waveform.rate} Hz. Leave out --rate.")
+    elif base.makes_images:
         sides = tuple(base.codec.data_shape[1:])
-        if reading.setdefault("size", sides) != sides:
+        if tuple(reading.setdefault("size", sides)) != sides:
             raise UserError(f"{base.name} is for {sides[0]}×{sides[1]} images. Leave out --size.")
-    if not base.class_counts:
-        if "labels" in reading or reading.get("use_classes"):
+    if keeps_conditions:
+        if not base.class_counts and (reading.get("use_classes") or "labels" in reading):
             raise UserError(f"{base.name} has no classes to train. Leave out the labels.")
-        reading["use_classes"] = False
+        reading |= {"use_classes": bool(base.class_counts), "use_captions": bool(base.captions)}
     return reading
 
 
-def conformed(data: Dataset, model: Model) -> Dataset:
-    """The data with the model's channels and its numbering of classes."""
-    examples, shape, codec = data.examples, tuple(model.codec.data_shape), model.codec
-    if examples.shape[1:] == (1, *shape[1:]):
-        examples = np.broadcast_to(examples, (len(examples), *shape))
-    if examples.shape[1:] != shape:
-        raise UserError(
-            f"The model makes examples of shape {shape}, and these have {examples.shape[1:]}. "
-            "Convert them, or start from another model."
-        )
-    if isinstance(codec, Standardised) and data.columns not in ((), tuple(codec.columns)):
-        raise UserError(f"The model has the columns {listing(codec.columns)}. Give the same.")
-    if not (names := tuple(model.class_names)):
-        return replace(data, examples=examples)
-    if data.labels is None or not set(data.class_names) <= set(names):
+def describe_model(base: Model, data: Dataset) -> dict[str, Any]:
+    """For a model that keeps the form of `base`, with the data's classes or captions."""
+    if base.waveform:
+        return base.describe()
+    data, names = base.conformed(data, "The data"), base.class_names
+    if names and data.labels is None:
         raise UserError(
             f"The model has classes, so give each example one of: {listing(names)}. Use --labels, "
             "or two or more subfolders with such names."
         )
-    indices = np.array([names.index(name) for name in data.class_names])
-    return replace(data, examples=examples, labels=indices[data.labels], class_names=names)
-
-
-def describe_model(base: Model, data: Dataset) -> dict[str, Any]:
-    """As `recipes.describe_model`, for a model that keeps the form of `base`."""
-    codec, labels, names = base.codec, conformed(data, base).labels, base.class_names
-    if isinstance(codec, Pixels) and data.pixel_range:
-        codec = replace(codec, pixel_range=[float(end) for end in data.pixel_range])
-    counts = [] if labels is None else np.bincount(labels, minlength=len(names)).tolist()
-    return {
-        "method": "diffusion",
-        "network": base.blueprint,
-        "codec": {"kind": type(codec).__name__.lower(), "config": asdict(codec)},
-        "sigmas": base.schedule.sigmas.tolist(),
-        "target": base.target,
-        "class_counts": dict(zip(names, counts, strict=True)),
-        "guidance": base.guidance,
-        "sampling": {"clip": base.clip, "large_variance": base.large_variance},
-    }
+    if base.captions and not data.captions:
+        raise UserError("The model has captions, so give the images some in a metadata.csv.")
+    counts = [] if data.labels is None else np.bincount(data.labels, minlength=len(names)).tolist()
+    captions = base.captions and base.captions.with_examples(data.captions)
+    own = dict(zip(names, counts, strict=True))
+    return replace(base, class_counts=own, captions=captions).describe()
 
 
 def adjust_plan(plan: Plan, rank: int | None) -> Plan:
@@ -81,8 +60,13 @@ def adjust_plan(plan: Plan, rank: int | None) -> Plan:
 
 
 def attach_adapter(model: Model, rank: int, seed: int) -> None:
-    layers = lora.new_factors(lora.adaptable(model.network), rank, seed)
-    lora.attach(model.network, layers, lora.SCALE)
+    network, shapes = model.network, lora.adaptable(model.network)
+    free = {
+        name: x
+        for name, x in shapes.items()
+        if network.get_parameter(f"{name}.weight").requires_grad
+    }
+    lora.attach(network, lora.new_factors(free, rank, seed), lora.SCALE)
 
 
 def frozen_weights(network: torch.nn.Module) -> dict[str, np.ndarray]:

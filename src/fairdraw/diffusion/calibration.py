@@ -76,12 +76,11 @@ class Effort:
         return least
 
 
-def _affordable_calls(model: Model, guidance: float) -> float:
-    state = torch.zeros(1, *model.codec.shape, device=model.device)
-    time_step = state.new_zeros(1)
-    flops = count_flops(
-        model.network, state, time_step, time_step.long() if model.class_counts else None
-    )
+def affordable_calls(model: Model, guidance: float = 1) -> float:
+    """Of the denoiser, for one sample each: about two minutes' worth on two cores."""
+    state, usual = torch.zeros(1, *model.codec.shape, device=model.device), model.repertoire()
+    condition = usual[0].conditions[:1].to(model.device) if usual else None
+    flops = count_flops(model.network, state, state.new_zeros(1), condition)
     budget = _CPU_FLOPS if model.device.type == "cpu" else _ACCELERATOR_FLOPS
     # Small networks do fewer operations a second, as if each call had this overhead.
     return budget / (flops + 1e5 * model.dimensions) / (1 if guidance == 1 else 2)
@@ -101,7 +100,7 @@ def _in_batches(model: Model, guidance: float, effort: Effort, report: Report) -
             )
             done += len(parts[-1].clean)
             report(Progress("Calibrating", done / effort.calls))
-        return Prediction(*map(torch.cat, zip(*parts, strict=True)))
+        return Prediction(*map(torch.cat, zip(*(part[:2] for part in parts), strict=True)))
 
     return denoise
 
@@ -135,6 +134,8 @@ def calibrate(
     require_between("--noises", noises, FEWEST_NOISES, 100_000)
     require_between("--seed", seed, 0, MAX_SEED)
     model = as_model(model)
+    if model.method in ("vae", "wavegrad"):
+        raise UserError(f"{model.name} is a {model.method} model, which needs no calibration.")
     guidance = model.guidance_scale(guidance)
     store = CalibrationStore(model, guidance)
     results = {count: stored[1] for count in counts if not force and (stored := store.load(count))}
@@ -144,7 +145,7 @@ def calibrate(
         if noises:
             effort = Effort(missing, noises, MOST_TRIALS)
         else:
-            calls = _affordable_calls(model, guidance) if calls is None else calls
+            calls = affordable_calls(model, guidance) if calls is None else calls
             effort = replace(Effort.within(calls, model, [max(missing)]), steps=missing)
         results |= _fit(model, store, effort, seed, report)
     return [results[count] for count in counts]
@@ -158,11 +159,11 @@ def _fit(
     draws = Draws(seed, range(effort.noises + effort.checks), _PURPOSE)
     noise = draws.normal(model.codec.shape).to(model.device)
     # Every class counts alike: `sample` may be asked for the rarest.
-    classes = draws.classes([1] * len(model.class_counts)) if model.class_counts else None
+    conditions = None
+    if usual := model.repertoire():
+        conditions = usual[0].conditions[draws.classes([1] * len(usual[1]))].to(model.device)
     fine = Multistep.fine(model.schedule, effort.fine_steps)
-    solutions = Solutions.trace(
-        denoiser, fine, noise, None if classes is None else classes.to(model.device)
-    )
+    solutions = Solutions.trace(denoiser, fine, noise, conditions)
     if not solutions.samples.isfinite().all():
         raise UserError(f"{model.name} gives values that are not finite, so nothing can be fitted.")
     fitted, unseen = (

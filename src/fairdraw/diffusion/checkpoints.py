@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +14,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fairdraw.diffusion.codecs import Pixels
-from fairdraw.diffusion.denoiser import Target
 from fairdraw.diffusion.model import Model
-from fairdraw.diffusion.schedule import Schedule
+from fairdraw.diffusion.schedule import Schedule, Variance
 from fairdraw.errors import UserError, require_choice
 from fairdraw.files.hub import find_model_file, read_model_json
 from fairdraw.nets.stock_unet import StockUNet
@@ -81,6 +80,12 @@ def _load_network(name: str, config: Mapping[str, Any]) -> nn.Module:
     return network
 
 
+def _variance(config: Mapping[str, Any], kind: str) -> Variance:
+    if kind == "learned_range" and config.get("out_channels") == 2 * config.get("in_channels", 3):
+        return "learned"
+    return "large" if kind.startswith("fixed_large") else "small"
+
+
 def load_checkpoint(name: str) -> Model:
     """A pixel-space `UNet2DModel` and its scheduler, from a folder or the hub."""
     config = read_model_json(name, ["unet/config.json", "config.json"])
@@ -100,7 +105,7 @@ def load_checkpoint(name: str) -> Model:
         schedule_from_diffusers(scheduler),
         scheduler.get("prediction_type", "epsilon"),
     )
-    require_choice(f"The prediction_type of {name}", target, get_args(Target))
+    require_choice(f"The prediction_type of {name}", target, ("epsilon", "v_prediction", "sample"))
     if schedule.ends_without_signal and target == "epsilon":
         raise UserError(
             f"{name} predicts noise, and its schedule ends with no signal. There the noise is the "
@@ -116,7 +121,8 @@ def load_checkpoint(name: str) -> Model:
         Pixels([config.get("in_channels", 3), *sides]),
         {str(index): 1 for index in range(config.get("num_class_embeds") or 0)},
         clip=scheduler.get("clip_sample", False),
-        large_variance=str(scheduler.get("variance_type")).startswith("fixed_large"),
+        ddim_clip=scheduler.get("clip_sample", False),
+        variance=_variance(config, str(scheduler.get("variance_type"))),
         identity=json.dumps({k: v for k, v in config.items() if k[0] != "_"}, sort_keys=True),
         blueprint=ours or {"kind": "diffusers", "config": config},
     )

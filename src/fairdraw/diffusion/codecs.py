@@ -1,37 +1,49 @@
-"""Between users' data and the tensors that a network sees."""
+"""Between users' values and the tensors that a network sees.
+
+Values are images N×C×H×W in [−1, 1], or vectors N×D in their own units.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fairdraw.diffusion.spectrograms import Waveform
 from fairdraw.errors import UserError
 from fairdraw.files.scratch import chunks
+from fairdraw.nets.autoencoder import Autoencoder
+
+
+def _rounded_up(shape: Sequence[int], multiple: int) -> tuple[int, ...]:
+    return (shape[0], *(side + -side % multiple for side in shape[1:]))
+
+
+def _padded(images: Tensor, shape: Sequence[int]) -> Tensor:
+    """With their last row and column repeated."""
+    if images.shape[1:] == tuple(shape):
+        return images
+    below, right = np.subtract(shape, images.shape[1:])[1:].tolist()
+    return functional.pad(images, (0, right, 0, below), "replicate")
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """C×H×W images in [−1, 1], with edges repeated until the U-Net can halve them evenly."""
+    """Images, with edges repeated until a network can halve them evenly."""
 
     data_shape: Sequence[int]
     multiple: int = 1
-    pixel_range: Sequence[float] = (-1, 1)
-    columns: Sequence[str] = ()
+    columns: ClassVar[Sequence[str]] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        channels, *sides = self.data_shape
-        return (channels, *(side + -side % self.multiple for side in sides))
+        return _rounded_up(self.data_shape, self.multiple)
 
     def encode(self, images: np.ndarray) -> Tensor:
-        black, white = self.pixel_range
-        scaled = (images.astype(np.float64) - black) * (2 / (white - black)) - 1
-        below, right = np.subtract(self.shape, self.data_shape)[1:].tolist()
-        return functional.pad(torch.from_numpy(scaled).float(), (0, right, 0, below), "replicate")
+        return _padded(torch.tensor(images, dtype=torch.float32), self.shape)
 
     def decode(self, tensors: Tensor) -> np.ndarray:
         _, height, width = self.data_shape
@@ -45,6 +57,7 @@ class Standardised:
     mean: Sequence[float]
     scale: Sequence[float]
     columns: Sequence[str]
+    multiple: ClassVar[int] = 1
 
     @classmethod
     def fit(cls, vectors: np.ndarray, columns: Sequence[str] = ()) -> "Standardised":
@@ -73,8 +86,63 @@ class Standardised:
         return tensors.numpy(force=True) * np.asarray(self.scale) + np.asarray(self.mean)
 
 
-Codec = Pixels | Standardised
+@dataclass(frozen=True)
+class Latent:
+    """An autoencoder's mean codes, less `mean` in each channel and over `scale`."""
+
+    autoencoder: Autoencoder
+    outer: Pixels | Standardised
+    mean: Sequence[float] = (0,)
+    scale: float = 1
+    multiple: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _rounded_up(self.autoencoder.config.code_shape, self.multiple)
+
+    @property
+    def data_shape(self) -> Sequence[int]:
+        return self.outer.data_shape
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return self.outer.columns
+
+    def _centre(self) -> Tensor:
+        return self.autoencoder.log_scale.new_tensor(self.mean).view(-1, *[1] * len(self.shape[1:]))
+
+    def _parts(self, tensors: Tensor) -> Sequence[Tensor]:
+        """Few enough at a time for the autoencoder's full-size activations."""
+        rows = max(1, 2**17 // int(np.prod(self.outer.shape)))
+        return tensors.to(self.autoencoder.log_scale.device).split(rows)
+
+    @torch.no_grad()
+    def encode(self, values: np.ndarray) -> Tensor:
+        parts = [self.autoencoder.encode(x)[0] for x in self._parts(self.outer.encode(values))]
+        return _padded((torch.cat(parts) - self._centre()) / self.scale, self.shape).cpu()
+
+    @torch.no_grad()
+    def decode(self, tensors: Tensor) -> np.ndarray:
+        crop = (slice(None), *map(slice, self.autoencoder.config.code_shape))
+        codes = (part * self.scale + self._centre() for part in self._parts(tensors[crop]))
+        return self.outer.decode(torch.cat([self.autoencoder.decode(x)[0] for x in codes]))
 
 
-def build_codec(description: Mapping[str, Any]) -> Codec:
-    return (Pixels if description["kind"] == "pixels" else Standardised)(**description["config"])
+Codec = Pixels | Standardised | Latent
+
+
+def describe_codec(codec: Codec | Waveform) -> dict[str, Any]:
+    """An autoencoder is stored with the network."""
+    config = {each.name: getattr(codec, each.name) for each in fields(codec)}
+    if config.pop("autoencoder", None):
+        config["outer"] = describe_codec(config["outer"])
+    return {"kind": type(codec).__name__.lower(), "config": config}
+
+
+def build_codec(description: Mapping[str, Any], network: Any) -> Any:
+    kind, config = description["kind"], dict(description["config"])
+    if kind == "latent":
+        return Latent(network.autoencoder, build_codec(config.pop("outer"), None), **config)
+    if kind == "pixels":
+        return Pixels(config["data_shape"], config["multiple"])
+    return (Standardised if kind == "standardised" else Waveform)(**config)

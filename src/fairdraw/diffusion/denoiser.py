@@ -1,6 +1,5 @@
 """Denoisers: from a noisy batch y = x₀ + σε, estimates of x₀ and ε."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,21 +7,66 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fairdraw.diffusion.schedule import Schedule
+from fairdraw.diffusion.schedule import Level, Schedule
 
-# What a network predicts, in diffusers' words: ε, √ᾱ ε − √(1 − ᾱ) x₀, or x₀.
-Target = Literal["epsilon", "v_prediction", "sample"]
+# What a network predicts: in diffusers' words ε, √ᾱ ε − √(1 − ᾱ) x₀ or x₀; or a flow's ε − x₀.
+Target = Literal["epsilon", "v_prediction", "sample", "flow"]
+
+
+def input_scale(target: Target, sigma: Level) -> Level:
+    """y times this is DDPM's state, or a flow's (1 − t) x₀ + t ε with σ = t/(1 − t)."""
+    return 1 / (1 + sigma) if target == "flow" else (1 + sigma**2) ** -0.5
+
+
+def wanted_output(target: Target, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
+    if target == "v_prediction":
+        return input_scale(target, sigma) * (noise - sigma * clean)
+    return noise - clean if target == "flow" else noise if target == "epsilon" else clean
 
 
 class Prediction(NamedTuple):
-    """Estimates that agree with each other: `clean` + σ·`noise` is the noisy input."""
+    """Estimates that agree with each other: `clean` + σ·`noise` is the noisy input.
+
+    `spread` is a learned variance's place between log β̃, at 0, and log β, at 1.
+    """
 
     clean: Tensor
     noise: Tensor
+    spread: Tensor | None = None
 
     @classmethod
-    def from_clean(cls, clean: Tensor, noisy: Tensor, sigma: float) -> "Prediction":
-        return cls(clean, (noisy - clean) / sigma)
+    def from_clean(
+        cls, clean: Tensor, noisy: Tensor, sigma: Level, spread: Tensor | None = None
+    ) -> "Prediction":
+        return cls(clean, (noisy - clean) / sigma, spread)
+
+    @classmethod
+    def from_noise(cls, noise: Tensor, noisy: Tensor, sigma: Level) -> "Prediction":
+        return cls(noisy - sigma * noise, noise)
+
+    @classmethod
+    def from_score(cls, score: Tensor, noisy: Tensor, sigma: Level) -> "Prediction":
+        return cls.from_noise(-sigma * score, noisy, sigma)
+
+    @classmethod
+    def from_output(
+        cls, target: Target, output: Tensor, noisy: Tensor, sigma: Level
+    ) -> "Prediction":
+        """A network's output may have as many channels again, for the variance."""
+        output, *more = output.to(noisy.dtype).split(noisy.shape[1], 1)
+        scale, spread = input_scale(target, sigma), (more[0] + 1) / 2 if more else None
+        if target == "epsilon":
+            return cls.from_noise(output, noisy, sigma)._replace(spread=spread)
+        if target == "sample":
+            return cls.from_clean(output, noisy, sigma, spread)
+        if target == "flow":
+            return cls(scale * (noisy - sigma * output), scale * (noisy + output), spread)
+        state = noisy * scale
+        return cls(scale * (state - sigma * output), scale * (sigma * state + output), spread)
+
+    def score(self, sigma: float) -> Tensor:
+        """The gradient of the log density of y, by Tweedie's formula."""
+        return -self.noise / sigma
 
 
 # (noisy batch, σ, a condition for each example or None) → prediction
@@ -31,21 +75,20 @@ Denoiser = Callable[[Tensor, float, Tensor | None], Prediction]
 
 @dataclass(frozen=True)
 class NetworkDenoiser:
-    """A network of (DDPM state, time step, condition) as a denoiser."""
+    """A network of (scaled state, time step, condition) as a denoiser."""
 
     network: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     schedule: Schedule
     target: Target
 
     def __call__(self, noisy: Tensor, sigma: float, condition: Tensor | None) -> Prediction:
-        signal = 1 / math.hypot(1, sigma)
-        state, time = noisy * signal, noisy.new_tensor([self.schedule.time_at(sigma)])
-        output = self.network(state, time, condition).to(noisy.dtype)
-        if self.target == "epsilon":
-            return Prediction(noisy - sigma * output, output)
-        if self.target == "sample":
-            return Prediction.from_clean(output, noisy, sigma)
-        return Prediction(signal * (state - sigma * output), signal * (sigma * state + output))
+        return self.at(noisy, sigma, noisy.new_tensor([self.schedule.time_at(sigma)]), condition)
+
+    def at(
+        self, noisy: Tensor, sigma: Level, times: Tensor, condition: Tensor | None
+    ) -> Prediction:
+        output = self.network(noisy * input_scale(self.target, sigma), times, condition)
+        return Prediction.from_output(self.target, output, noisy, sigma)
 
 
 def guided(denoiser: Denoiser, scale: float, no_class: int) -> Denoiser:
@@ -56,7 +99,8 @@ def guided(denoiser: Denoiser, scale: float, no_class: int) -> Denoiser:
         conditions = torch.cat([torch.full_like(condition, no_class), condition])
         both = denoiser(torch.cat([noisy, noisy]), sigma, conditions)
         count = len(noisy)
-        return Prediction(*(each[:count].lerp(each[count:], scale) for each in both))
+        clean, noise = (each[:count].lerp(each[count:], scale) for each in both[:2])
+        return Prediction(clean, noise, None if both.spread is None else both.spread[count:])
 
     return denoiser if scale == 1 else denoise
 
@@ -66,9 +110,9 @@ def clipped(denoiser: Denoiser, above: float = 0) -> Denoiser:
 
     def denoise(noisy: Tensor, sigma: float, condition: Tensor | None) -> Prediction:
         seen = denoiser(noisy, sigma, condition)
-        return (
-            Prediction.from_clean(seen.clean.clamp(-1, 1), noisy, sigma) if sigma > above else seen
-        )
+        if sigma <= above:
+            return seen
+        return Prediction.from_clean(seen.clean.clamp(-1, 1), noisy, sigma, seen.spread)
 
     return denoise
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fairdraw.diffusion.checkpoints import load_checkpoint
-from fairdraw.diffusion.model import PRECISIONS, Model
+from fairdraw.diffusion.model import METHODS, PRECISIONS, Model
 from fairdraw.errors import UserError, require_choice
 from fairdraw.training.devices import choose_device
 from fairdraw.training.run import Run
@@ -23,14 +23,14 @@ def load_model(source: Source, *, device: str | None = None, precision: str = "f
     require_choice("--precision", precision, PRECISIONS)
     place, run = choose_device(device), Run(Path(source).expanduser())
     if run.exists():
-        description, state = run.read("diffusion", ("average/", "constants/"))
+        description, state = run.read(METHODS, ("average/", "constants/"))
         if not description["step"]:
             raise UserError(f"{source} has saved no training yet. Wait, or train with --resume.")
         model = Model.from_run(description, state)
         model.calibrations = run.calibrations
     else:
         model = load_checkpoint(os.fspath(source))
-    model.network.to(place).eval()
+    model.network.to(place).eval().requires_grad_(False)
     model.name, model.precision = os.fspath(source), precision
     return model
 

@@ -1,5 +1,6 @@
-"""The denoising loss."""
+"""The losses: of denoising, of a VAE, and of a vocoder."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,48 +8,141 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fairdraw.diffusion import bounds
+from fairdraw.diffusion.codecs import Latent
+from fairdraw.diffusion.denoiser import Prediction, input_scale, wanted_output
 from fairdraw.diffusion.model import Model
+from fairdraw.diffusion.spectrograms import Waveform
 from fairdraw.files.datasets import Dataset
+from fairdraw.files.scratch import spool
+from fairdraw.training.loop import Objective
 
-# The share of examples shown without their class, which teaches the model that guidance needs.
+# The share of examples shown without their condition, which teaches the model that guidance needs.
 UNLABELLED_SHARE = 0.1
+_BOUND_WEIGHT = 0.001
+# An autoencoder of small codes trains on crops of this side.
+CROP = 64
+SEGMENT_FRAMES, _MARGIN_FRAMES = 16, 4
+_ROWS_AT_ONCE = 256
 
 
-@dataclass(frozen=True)
-class Denoising:
-    """Squared error of the model's target at uniformly drawn time steps: DDPM's simple loss."""
+def _shares(count: int, generator: torch.Generator) -> Tensor:
+    """One from each slice of [0, 1): still uniform, with less variance."""
+    slices = torch.randperm(count, generator=generator)
+    return (slices + torch.rand(count, generator=generator, dtype=torch.float64)) / count
 
+
+@dataclass
+class _OnData:
     model: Model
     data: Dataset
 
     def __len__(self) -> int:
         return len(self.data.examples)
 
+
+class Denoising(_OnData):
+    """Squared error of the model's target at uniform time steps: DDPM's simple loss.
+
+    A learned variance adds a thousandth of the bound (Nichol and Dhariwal, arXiv 2102.09672).
+    """
+
+    def __init__(self, model: Model, data: Dataset) -> None:
+        super().__init__(model, data)
+        self._conditions, self._codes = model.conditions_of(data), None
+        if isinstance(codec := model.codec, Latent):
+            parts = (np.s_[at : at + _ROWS_AT_ONCE] for at in range(0, len(self), _ROWS_AT_ONCE))
+            codes = (codec.encode(data.values(rows)).numpy() for rows in parts)
+            self._codes = spool(codes, np.float32, (len(self), *codec.shape))
+
     def batch(self, indices: np.ndarray, generator: torch.Generator) -> list[Tensor]:
-        """Noisy inputs, time steps, targets and, with classes, the labels."""
+        """Clean examples, noise, time steps and, if there are any, conditions."""
         model, count = self.model, len(indices)
-        clean = model.codec.encode(self.data.examples[indices])
+        if self._codes is None:
+            clean = model.codec.encode(self.data.values(indices))
+        else:
+            clean = torch.from_numpy(self._codes[indices])
         noise = torch.randn(clean.shape, generator=generator)
-        # One time step from each slice of the schedule: still uniform, with less variance.
-        slices = torch.randperm(count, generator=generator)
-        shares = (slices + torch.rand(count, generator=generator, dtype=torch.float64)) / count
-        times = (shares * len(model.schedule)).long()
-        signal, spread = model.schedule.scales(times, clean)
-        targets = {
-            "epsilon": noise,
-            "v_prediction": signal * noise - spread * clean,
-            "sample": clean,
-        }
-        batch = [model.schedule.add_noise(clean, noise, times), times, targets[model.target]]
-        if self.data.labels is None:
+        batch = [clean, noise, (_shares(count, generator) * len(model.schedule)).long()]
+        if self._conditions is None:
             return batch
+        conditions = torch.from_numpy(self._conditions[indices])
         share = 0 if model.guidance is None else UNLABELLED_SHARE
-        hidden = torch.rand(count, generator=generator) < share
-        labels = torch.from_numpy(self.data.labels[indices])
-        return [*batch, labels.masked_fill(hidden, len(model.class_names))]
+        conditions[torch.rand(count, generator=generator) < share] = model.no_condition
+        return [*batch, conditions]
 
     def loss(self, network: nn.Module, *batch: Any) -> tuple[Tensor, float]:
-        noisy, times, target, *labels = batch
-        # A checkpoint may append a learned variance, which is not trained here.
-        predicted = network(noisy, times, *labels)[:, : target.shape[1]]
-        return (predicted - target).square().sum(), target.numel()
+        (clean, noise, times, *conditions), model = batch, self.model
+        sigma = model.schedule.levels(times, clean)
+        noisy = clean + sigma * noise
+        output = network(noisy * input_scale(model.target, sigma), times, *conditions)
+        wanted = wanted_output(model.target, clean, noise, sigma)
+        loss = (output[:, : clean.shape[1]] - wanted).square().sum()
+        if model.variance == "learned":
+            # The bound trains the variance alone.
+            seen = Prediction.from_output(model.target, output, noisy, sigma)
+            seen = seen._replace(clean=seen.clean.detach())
+            cost = bounds.step_cost(model.schedule, times, clean, seen, "learned", model.is_bounded)
+            loss = loss + _BOUND_WEIGHT * len(model.schedule) * cost.sum() / math.log(2)
+        return loss, clean.numel()
+
+
+class Autoencoding(_OnData):
+    """Minus the evidence lower bound, in nats for each coordinate."""
+
+    def batch(self, indices: np.ndarray, generator: torch.Generator) -> list[Tensor]:
+        codec = self.model.codec
+        assert isinstance(codec, Latent)
+        values, config = codec.outer.encode(self.data.values(indices)), codec.autoencoder.config
+        shape = list(config.code_shape)
+        for axis in () if config.flat else (1, 2):
+            side = min(CROP, whole := config.shape[axis])
+            starts = torch.randint(whole - side + 1, [len(values)], generator=generator).tolist()
+            crops = (x.narrow(axis, at, side) for x, at in zip(values, starts, strict=True))
+            values, shape[axis] = torch.stack([*crops]), shape[axis] * side // whole
+        return [values, torch.randn(len(values), *shape, generator=generator)]
+
+    def loss(self, network: Any, *batch: Any) -> tuple[Tensor, float]:
+        values, noise = batch
+        mean, log_scale = network.autoencoder.encode(values)
+        law = network.autoencoder.decode(mean + log_scale.exp() * noise)
+        cost = bounds.decoding_cost(values, *law).sum()
+        return cost + bounds.normal_divergence(mean, 2 * log_scale).sum(), values.numel()
+
+
+@dataclass
+class Vocoding:
+    """WaveGrad's absolute error, at continuous noise levels, on random stretches of the sound."""
+
+    model: Model
+    codec: Waveform
+    sound: np.ndarray
+
+    def __len__(self) -> int:
+        return max(1, len(self.sound) // (SEGMENT_FRAMES * self.codec.hop))
+
+    def batch(self, indices: np.ndarray, generator: torch.Generator) -> list[Tensor]:
+        codec, count, hop = self.codec, len(indices), self.codec.hop
+        starts = (indices + torch.rand(count, generator=generator).numpy()) * SEGMENT_FRAMES * hop
+        places = starts.astype(int)[:, None] + np.arange(
+            (SEGMENT_FRAMES + 2 * _MARGIN_FRAMES) * hop
+        )
+        sounds = torch.from_numpy(self.sound[places % len(self.sound)])
+        mel = codec.mel(sounds)
+        # The margins are spoilt by the cut.
+        clean = codec.encode(sounds, mel)[..., _MARGIN_FRAMES * hop : -_MARGIN_FRAMES * hop]
+        noise = torch.randn(clean.shape, generator=generator)
+        times = _shares(count, generator) * (len(self.model.schedule) - 1)
+        return [clean, noise, times.float(), mel[..., _MARGIN_FRAMES:-_MARGIN_FRAMES]]
+
+    def loss(self, network: nn.Module, *batch: Any) -> tuple[Tensor, float]:
+        (clean, noise, times, mel), target = batch, self.model.target
+        sigma = self.model.schedule.levels(times, clean)
+        output = network((clean + sigma * noise) * input_scale(target, sigma), times, mel)
+        return (output - wanted_output(target, clean, noise, sigma)).abs().sum(), clean.numel()
+
+
+def objective_for(model: Model, data: Dataset) -> Objective:
+    if model.waveform:
+        return Vocoding(model, model.waveform, data.examples)
+    return (Autoencoding if model.method == "vae" else Denoising)(model, data)

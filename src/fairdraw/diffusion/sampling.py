@@ -3,16 +3,18 @@
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from fairdraw.diffusion.editing import Edit, Given
 from fairdraw.diffusion.loading import Source, as_model
-from fairdraw.diffusion.model import Model
+from fairdraw.diffusion.model import Model, Request
 from fairdraw.diffusion.randomness import MAX_SEED, Draws
 from fairdraw.diffusion.samplers import Sampler, choose_sampler
 from fairdraw.diffusion.solvers import Step, solve
@@ -20,8 +22,10 @@ from fairdraw.diffusion.trajectory import TrajectoryRecorder
 from fairdraw.errors import UserError, require_between
 from fairdraw.files.arrays import read_array
 from fairdraw.files.outputs import Samples, check_output, write_samples
+from fairdraw.files.prompts import PromptTable
 from fairdraw.files.scratch import chunks
 from fairdraw.progress import Progress, Report, silent
+from fairdraw.training import team
 
 DEFAULT_COUNT = 16
 MAX_COUNT = 1_000_000_000
@@ -49,37 +53,77 @@ def sample_batches(
     seed: int,
     *,
     label: str | int | None = None,
+    asked: Request | None = None,
     noise: np.ndarray | None = None,
     batch_size: int | None = None,
     watch: Watch | None = None,
 ) -> Iterator[Samples]:
-    """Yield `count` samples in batches. Sample i depends on the seed and on i, not on its batch."""
-    model, batch_size = sampler.model, batch_size or sampler.model.batch_size
-    names, counts = model.class_names, list(model.class_counts.values())
-    chosen = None if label is None else model.class_index(label)
-    for start in range(0, count, batch_size):
-        draws = Draws(seed, range(start, min(count, start + batch_size)))
-        fresh = (draws.normal(model.codec.shape, k).to(model.device) for k in itertools.count())
-        first = next(fresh)
-        if noise is not None:
-            # Given noise may leave out the padding of an odd size.
-            given = torch.tensor(noise[start : draws.indices.stop].astype(np.float32))
-            first[tuple(map(slice, given.shape))] = given
-        classes: Tensor | None = None
-        if names:
-            drawn = draws.classes(counts) if chosen is None else torch.full([len(first)], chosen)
-            classes = drawn.to(model.device)
-        steps = solve(sampler.denoiser, sampler.solver, first, classes, fresh.__next__)
-        for index, step in enumerate(steps):
-            if watch:
-                watch(draws.indices, index, step)
-        if not step.result.isfinite().all():
-            raise UserError(
-                f"{model.name} gave values that are not finite. Its weights may be damaged; "
-                "otherwise try --precision float32 or a lower --guidance."
-            )
-        labels = [] if classes is None else [names[index] for index in classes.tolist()]
-        yield Samples(model.codec.decode(step.result), labels)
+    """Yield `count` samples in batches. Sample i depends on the seed and on i, not on its batch.
+
+    The samples get the conditions `asked`, which `Model.request` makes, in turn.
+    """
+    model, helpers = sampler.model, team.current()
+    size = min(batch_size or model.batch_size, -(-count // helpers.size))
+    asked, usual = asked or model.request(label, None), model.repertoire()
+
+    def draw(start: int) -> Samples:
+        draws, own = Draws(seed, range(start, min(count, start + size))), None
+        if asked:
+            own = asked.take([index % len(asked.names) for index in draws.indices])
+        elif usual:
+            own = usual[0].take(draws.classes(usual[1]).tolist())
+        given = None if noise is None else noise[start : draws.indices.stop]
+        return Samples(_draw_batch(sampler, draws, own, given, watch), own.names if own else [])
+
+    return helpers.spread(range(0, count, size), draw)
+
+
+def _draw_batch(
+    sampler: Sampler,
+    draws: Draws,
+    asked: Request | None,
+    noise: np.ndarray | None,
+    watch: Watch | None,
+) -> np.ndarray:
+    model, codec, denoiser = sampler.model, sampler.model.codec, sampler.denoiser
+    fresh = (draws.normal(codec.shape, k).to(model.device) for k in itertools.count())
+    first = next(fresh)
+    if noise is not None:
+        # Given noise may leave out the padding of an odd size.
+        first[tuple(map(slice, noise.shape))] = torch.tensor(noise.astype(np.float32))
+    if edit := sampler.edit and sampler.edit.part(draws.indices):
+        first, denoiser = (
+            edit.start(codec, first, sampler.solver.sigmas[0]),
+            edit.steering(denoiser, codec),
+        )
+    conditions = asked.conditions.to(model.device) if asked else None
+    for index, step in enumerate(
+        solve(denoiser, sampler.solver, first, conditions, fresh.__next__)
+    ):
+        if watch:
+            watch(draws.indices, index, step)
+    if not step.result.isfinite().all():
+        raise UserError(
+            f"{model.name} gave values that are not finite. Its weights may be damaged; "
+            "otherwise try --precision float32 or a lower --guidance."
+        )
+    values = codec.decode(step.result)
+    return edit.restore(values) if edit else values
+
+
+def _prompt_texts(prompt: str | None, prompts: Source | Sequence[str] | None) -> list[str] | None:
+    if prompts is None:
+        return None if prompt is None else [prompt]
+    if prompt is not None:
+        raise UserError("Give either --prompt or --prompts, not both.")
+    texts = (
+        list(prompts)
+        if isinstance(prompts, list | tuple)
+        else PromptTable(Path(str(prompts))).prompts
+    )
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise UserError("The prompts must be one or more texts.")
+    return [str(text) for text in texts]
 
 
 def _checked_noise(source: np.ndarray | Source, model: Model, count: int | None) -> np.ndarray:
@@ -89,7 +133,7 @@ def _checked_noise(source: np.ndarray | Source, model: Model, count: int | None)
         noise = read_array(path)
     else:
         raise UserError(f"There is no file {source}. Give --noise a .npy file.")
-    shape = tuple(model.codec.data_shape)
+    shape = tuple(model.codec.data_shape if model.is_bounded else model.codec.shape)
     if noise.shape[1:] not in (shape, model.codec.shape) or noise.dtype.kind != "f":
         raise UserError(
             f"The noise is {noise.dtype} of shape {noise.shape}. {model.name} needs standard "
@@ -110,6 +154,11 @@ def sample(
     steps: int | None = None,
     sampler: str = "auto",
     label: str | int | None = None,
+    prompt: str | None = None,
+    prompts: Source | Sequence[str] | None = None,
+    image: Given | None = None,
+    mask: Given | None = None,
+    strength: float | None = None,
     guidance: float | None = None,
     eta: float | None = None,
     variance: str | None = None,
@@ -126,8 +175,14 @@ def sample(
     Args:
         model: A model, a run folder or a checkpoint's name.
         out: A folder, .png, .npy, .csv or .txt to stream to. Without it, they are returned.
-        count: By default 16, or one for each given noise.
+        count: By default 16, or one for each given noise, image or row of prompts.
         label: The class of every sample. By default classes come in their training shares.
+        prompt, prompts: For a model of captions: one, or several in turn, as a list or as a table's
+            column `prompt`. By default, some of the training captions.
+        image: Examples to start from in turn: an image, a folder, an array or a table.
+        mask: Where to draw anew: white, or 1. One for all images, or one for each.
+        strength: How far to go from the image, from 0 to 1. By default 0.5; with a mask 1; for a
+            VAE 0, which reconstructs it.
         noise: The standard normal starts, N×C×H×W or N×D, as an array or a .npy file.
         trajectory: A .png strip or a .gif to show how the first samples took shape.
         seed: By default a new one, which the result gives.
@@ -136,17 +191,24 @@ def sample(
     require_between("--count", count, 1, MAX_COUNT)
     require_between("--batch-size", batch_size, 1, 1_000_000)
     require_between("--seed", seed, 0, MAX_SEED)
-    model, seed = as_model(model), secrets.randbits(32) if seed is None else seed
+    model, helpers = as_model(model), team.current()
+    seed = helpers.from_leader(secrets.randbits(32) if seed is None else seed)
     starts = None if noise is None else _checked_noise(noise, model, count)
-    total = (count or DEFAULT_COUNT) if starts is None else len(starts)
+    edit, texts = Edit.read(model, image, mask, strength), _prompt_texts(prompt, prompts)
+    given = max(len(edit.originals.examples) if edit else 0, len(texts or ()) * (prompt is None))
+    total = (count or given or DEFAULT_COUNT) if starts is None else len(starts)
     path = None if out is None else Path(out).expanduser()
     if path:
         check_output(path, total, model.codec.data_shape, force)
-    chosen = choose_sampler(
-        model, sampler, steps=steps, guidance=guidance, eta=eta, variance=variance, clip=clip
+        if isinstance(image, str | Path) and Path(image).expanduser().resolve() == path.resolve():
+            raise UserError("--image and --out name the same thing. Choose another --out.")
+    options: Any = {"steps": steps, "guidance": guidance, "eta": eta, "variance": variance}
+    chosen, asked = (
+        choose_sampler(model, sampler, clip=clip, edit=edit, **options),
+        model.request(label, texts),
     )
     recorder = None
-    if trajectory is not None:
+    if trajectory is not None and helpers.leads:
         recorder = TrajectoryRecorder(Path(trajectory).expanduser(), chosen, path, force)
 
     def watch(indices: range, index: int, step: Step) -> None:
@@ -157,10 +219,12 @@ def sample(
 
     started, kept = time.monotonic(), None
     batches = sample_batches(
-        chosen, total, seed, label=label, noise=starts, batch_size=batch_size, watch=watch
+        chosen, total, seed, asked=asked, noise=starts, batch_size=batch_size, watch=watch
     )
-    if path:
+    if path and helpers.leads:
         write_samples(path, batches, total, model.codec.columns)
+    elif path:
+        deque(batches, maxlen=0)
     else:
         parts = list(batches)
         classes = [name for part in parts for name in part.classes]

@@ -5,6 +5,7 @@ A noise level is the σ of y = x₀ + σε. The state of DDPM's forward process 
 """
 
 from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,10 @@ from torch import Tensor
 from fairdraw.errors import UserError
 
 Levels = NDArray[np.float64]
+# One for a whole batch, or one for each example.
+Level = TypeVar("Level", float, Tensor)
+# A reverse step's: the posterior's β̃, the forward step's β, or what a network puts between them.
+Variance = Literal["small", "large", "learned"]
 
 # Stands in for ᾱ = 0, whose σ is infinite. diffusers' multistep schedulers use the same value.
 _FAINTEST_SIGNAL = 2.0**-24
@@ -86,13 +91,21 @@ class Schedule:
         first, last = np.arcsinh(np.log(ends / centre) / reach)
         return centre * np.exp(reach * np.sinh(np.linspace(first, last, steps)))
 
-    def scales(self, times: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-        """√ᾱ and √(1 − ᾱ) at N whole time steps, shaped to multiply the N examples of `like`."""
-        sigma = torch.from_numpy(self.sigmas)[times.cpu()].reshape(-1, *[1] * (like.ndim - 1))
-        signal = (1 + sigma**2).rsqrt()
-        return signal.to(like), (sigma * signal).to(like)
+    def up_to(self, sigma: float) -> "Schedule":
+        """Without the levels above `sigma`. The first stays."""
+        return Schedule(self.sigmas[: max(1, int(np.searchsorted(self.sigmas, sigma, "right")))])
+
+    def levels(self, times: Tensor, like: Tensor) -> Tensor:
+        """σ at N time steps, whole or not, shaped to multiply the N examples of `like`."""
+        logs = np.interp(times.numpy(force=True), np.arange(len(self)), np.log(self.sigmas))
+        return torch.from_numpy(np.exp(logs)).reshape(-1, *[1] * (like.ndim - 1)).to(like)
 
     def add_noise(self, clean: Tensor, noise: Tensor, times: Tensor) -> Tensor:
         """The forward process at `times`: √ᾱ x₀ + √(1 − ᾱ) ε."""
-        signal, spread = self.scales(times, clean)
-        return signal * clean + spread * noise
+        sigma = self.levels(times, clean)
+        return (clean + sigma * noise) * (1 + sigma**2).rsqrt()
+
+
+def reverse_variances(now: Level, then: Level) -> tuple[Level, Level]:
+    """β̃ and β of the step from level `now` down to `then`, in the units of y."""
+    return then**2 * (1 - (then / now) ** 2), (now**2 - then**2) * (1 + then**2) / (1 + now**2)

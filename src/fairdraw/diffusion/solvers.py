@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fairdraw.diffusion.denoiser import Denoiser, Prediction
-from fairdraw.diffusion.schedule import Levels, Schedule
+from fairdraw.diffusion.schedule import Levels, Schedule, Variance, reverse_variances
 
 # Fresh standard normal noise in the shape of the batch.
 DrawNoise = Callable[[], Tensor]
@@ -44,7 +44,7 @@ class Step:
     result: Tensor
 
 
-def _no_noise() -> Tensor:
+def no_noise() -> Tensor:
     raise TypeError("A stochastic solver needs a source of noise: pass `draw`.")
 
 
@@ -53,7 +53,7 @@ def solve(
     solver: Solver,
     noise: Tensor,
     condition: Tensor | None = None,
-    draw: DrawNoise = _no_noise,
+    draw: DrawNoise = no_noise,
 ) -> Iterator[Step]:
     """Turn standard normal `noise` into samples, which are the last step's `result`."""
     history: list[Tensor] = []
@@ -77,11 +77,37 @@ class _FromLastLevel:
 class FirstOrder(_FromLastLevel):
     """DDIM (Song et al., arXiv 2010.02502). With η = 1 it is ancestral DDPM.
 
-    DDPM's noise has the posterior's variance β̃, or with `large_variance` the forward step's β.
+    A level may repeat. The step then goes down to the next lower one and is noised up again, as in
+    RePaint (Lugmayr et al., arXiv 2201.09865).
     """
 
     eta: float = 0.0
-    large_variance: bool = False
+    variance: Variance = "small"
+
+    def step(
+        self, index: int, state: Tensor, seen: Prediction, history: list[Tensor], draw: DrawNoise
+    ) -> Tensor:
+        now = float(self.sigmas[index])
+        then = float(self.sigmas[self.sigmas < now].max(initial=0))
+        moved = self._down(now, then, seen, draw) if then else seen.clean
+        is_repeated = now in self.sigmas[index + 1 : index + 2]
+        return moved + math.sqrt(now**2 - then**2) * draw() if is_repeated else moved
+
+    def _down(self, now: float, then: float, seen: Prediction, draw: DrawNoise) -> Tensor:
+        small, large = reverse_variances(now, then)
+        mean = seen.clean + math.sqrt(max(then**2 - self.eta**2 * small, 0)) * seen.noise
+        if self.variance == "learned":
+            assert seen.spread is not None
+            return mean + math.sqrt(small) * (large / small) ** (seen.spread / 2) * draw()
+        variance = large if self.variance == "large" else self.eta**2 * small
+        return mean + math.sqrt(variance) * draw() if variance else mean
+
+
+@dataclass(frozen=True, eq=False)
+class AlongScore(_FromLastLevel):
+    """Euler steps of the reverse SDE or the probability-flow ODE (Song et al., 2011.13456)."""
+
+    stochastic: bool
 
     def step(
         self, index: int, state: Tensor, seen: Prediction, history: list[Tensor], draw: DrawNoise
@@ -89,11 +115,19 @@ class FirstOrder(_FromLastLevel):
         if index == len(self.sigmas) - 1:
             return seen.clean
         now, then = self.sigmas[index : index + 2].tolist()
-        variance = self.eta**2 * then**2 * (1 - (then / now) ** 2)
-        mean = seen.clean + math.sqrt(max(then**2 - variance, 0)) * seen.noise
-        if self.large_variance:
-            variance = (now**2 - then**2) * (1 + then**2) / (1 + now**2)
-        return mean + math.sqrt(variance) * draw() if variance else mean
+        if not self.stochastic:
+            return state + now * (now - then) * seen.score(now)
+        return state + (now**2 - then**2) * seen.score(now) + math.sqrt(now**2 - then**2) * draw()
+
+
+@dataclass(frozen=True, eq=False)
+class Direct(_FromLastLevel):
+    """For a standard normal law, such as that of a VAE's codes: the noise is the sample."""
+
+    def step(
+        self, index: int, state: Tensor, seen: Prediction, history: list[Tensor], draw: DrawNoise
+    ) -> Tensor:
+        return state / math.hypot(1, self.sigmas[0])
 
 
 def integrate(

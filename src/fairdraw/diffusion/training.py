@@ -4,28 +4,27 @@ import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fairdraw.diffusion import adapting, recipes
+from fairdraw.diffusion import adapting, planning
 from fairdraw.diffusion.calibration import DEFAULT_STEPS, Effort, calibrate
 from fairdraw.diffusion.calibration_store import Calibration
-from fairdraw.diffusion.codecs import Pixels
 from fairdraw.diffusion.loading import Source, load_model
-from fairdraw.diffusion.model import Model
-from fairdraw.diffusion.objective import Denoising
-from fairdraw.diffusion.randomness import MAX_SEED
+from fairdraw.diffusion.model import METHODS, Model
+from fairdraw.diffusion.objective import objective_for
 from fairdraw.diffusion.samplers import VECTOR_STEPS
 from fairdraw.diffusion.sampling import sample
-from fairdraw.errors import UserError, require_between, require_choice
-from fairdraw.files.adapters import MAX_RANK
+from fairdraw.diffusion.vocoding import vocode
+from fairdraw.errors import UserError
 from fairdraw.files.datasets import Dataset, read_dataset
 from fairdraw.files.hub import lasting_name
 from fairdraw.progress import Report, silent
+from fairdraw.training import team
 from fairdraw.training.devices import choose_device
 from fairdraw.training.loop import Trainer
 from fairdraw.training.plan import Plan
@@ -34,8 +33,9 @@ from fairdraw.training.supervise import recent_loss, supervise
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MINUTES = 10
-_DEFAULTS = {"method": "diffusion", "recipe": "default", "time_steps": 1000, "seed": 0}
+Data = Source | np.ndarray | Dataset
+
+_PREVIEW_SECONDS = 3
 # Denoiser calls per example trained on that come to about a twentieth of the training's work.
 _CALIBRATION_CALLS_PER_EXAMPLE = 0.15
 
@@ -52,7 +52,7 @@ class TrainResult:
 
 
 def train(
-    data: Source | np.ndarray | Dataset,
+    data: Data,
     out: Source,
     *,
     minutes: float | None = None,
@@ -62,6 +62,9 @@ def train(
     rank: int | None = None,
     method: str | None = None,
     recipe: str | None = None,
+    vae: Source | None = None,
+    downscale: int | None = None,
+    text_encoder: str | None = None,
     network: str | None = None,
     time_steps: int | None = None,
     batch_size: int | None = None,
@@ -70,15 +73,18 @@ def train(
     columns: Sequence[str] | None = None,
     labels: str | None = None,
     classes: bool | None = None,
+    captions: bool | None = None,
+    rate: int | None = None,
     seed: int | None = None,
     device: str | None = None,
     force: bool = False,
     report: Report = silent,
 ) -> TrainResult:
-    """Train a diffusion model on images or vectors, and calibrate its solver.
+    """Train a model on images, vectors or audio, and calibrate its solver.
 
     Args:
-        data: A folder of images, a .npy, .npz or IDX file, a table, an array or a `Dataset`.
+        data: A folder of images or of audio files, a .npy, .npz or IDX file, a table, an array
+            or a `Dataset`.
         out: The run folder.
         minutes: The time budget, calibration included and reading the data not. By default 10,
             or less for data so small that more training would only copy it.
@@ -87,8 +93,13 @@ def train(
             new total; other options must stay as they were, or be left out.
         init: A run or a DDPM checkpoint to start from. Its network, schedule and size are kept.
         rank: With `init`, train only a LoRA adapter of this rank.
-        method: "diffusion".
-        recipe: "default", or "ddpm" for the linear schedule with noise prediction.
+        method: "diffusion", "flow", "vae" or "wavegrad". By default the first, or for audio the
+            last.
+        recipe: For diffusion: "default"; "ddpm", the linear schedule with noise prediction; or
+            "improved", the cosine schedule with a learned variance and the hybrid loss.
+        vae: A VAE's run, in whose latent space to train.
+        downscale: Makes a VAE's codes images that are 2, 4, 8 or 16 times smaller, not vectors.
+        text_encoder: The hub model that embeds captions; by default all-MiniLM-L6-v2.
         network: "tiny", "small", "medium" or "large". By default, what suits the budget.
         time_steps: The length T of the noise schedule; by default 1,000.
         size: The (height, width) to train at. By default the images' own, up to 64 pixels on a
@@ -96,6 +107,8 @@ def train(
         columns: A table's columns to use; by default the numeric ones.
         labels: A table's class column, a key of the .npz, or a file of labels.
         classes: False ignores class folders and labels.
+        captions: False ignores a metadata file beside the images.
+        rate: The sampling rate of audio. By default the files' median, up to 24 kHz.
         seed: By default 0.
         force: Replace the run in `out`.
 
@@ -107,6 +120,9 @@ def train(
         "rank": rank,
         "method": method,
         "recipe": recipe,
+        "vae": vae and lasting_name(os.fspath(vae)),
+        "downscale": downscale,
+        "text_encoder": text_encoder and lasting_name(text_encoder),
         "network": network,
         "time_steps": time_steps,
         "batch_size": batch_size,
@@ -118,49 +134,23 @@ def train(
         "columns": columns or None,
         "labels": labels,
         "use_classes": classes,
+        "use_captions": captions,
+        "rate": rate,
     }
     choices, reading = _given(choices), _given(reading)
-    _check_options(choices, minutes, steps, resume)
+    planning.check_options(choices, minutes, steps, resume)
     place, run = choose_device(device), Run(Path(out).expanduser())
     if isinstance(data, str | os.PathLike) and run.is_inside(Path(data).expanduser()):
         raise UserError(f"{out} is inside the data, and would be read as data. Change --out.")
 
     with run.claimed(resume, force), torch.random.fork_rng([]):
-        if resume:
-            description, state = run.read("diffusion")
-            require_unchanged(choices, description["choices"])
-            dataset = _read(data, description["reading"] | reading)
-            if dataset.fingerprint() != description["data"]["fingerprint"]:
-                raise UserError(
-                    f"This is not the data that {out} was trained on, or it is read with other "
-                    "options. Give the same data, or start a new run."
-                )
-            if minutes or steps:
-                description |= _new_length(description, state, minutes, steps)
-            start = part_of(state, "constants")
-        else:
-            base = None if init is None else load_model(init, device="cpu")
-            reading = adapting.reading_for(base, reading) if base else reading
-            reading["longest_side"] = 64 if place.type == "cpu" else 128
-            dataset = _read(data, reading)
-            if not (minutes or steps):
-                minutes, steps = DEFAULT_MINUTES, recipes.useful_steps(dataset)
-            description = _describe_run(dataset, base, place, choices, minutes, steps)
-            description["reading"] = reading
-            start = adapting.frozen_weights(base.network.requires_grad_(False)) if base else {}
-
-        plan, chosen = Plan(**description["plan"]), description["choices"]
-        torch.manual_seed(plan.seed)
-        model = Model.from_description(description)
-        model.network.load_state_dict({name: torch.tensor(x) for name, x in start.items()}, False)
-        if chosen.get("rank"):
-            adapting.attach_adapter(model, chosen["rank"], plan.seed)
-        dataset = adapting.conformed(dataset, model) if "init" in chosen else dataset
-        trainer = Trainer(model.network.to(place), Denoising(model, dataset), plan)
+        prepare = _resumed if resume else _begun
+        description, dataset, state = prepare(run, data, choices, reading, place, minutes, steps)
+        model, dataset, trainer = _trainer(description, dataset, state, place)
         if resume:
             trainer.restore(state)
         trainer.constants = adapting.frozen_weights(model.network)
-        state, start, base = {}, {}, None  # else copies stay in memory for the whole run
+        del state  # else a copy of the checkpoint stays in memory for the whole run
         _announce(description, model, dataset)
 
         def averaged() -> Model:
@@ -169,13 +159,15 @@ def train(
             ready.network.to(place)
             return ready
 
-        started = time.monotonic() - trainer.seconds
-        supervise(trainer, run, description, report, lambda path: _preview(averaged(), path))
-        if chosen.get("rank"):
+        started, calibration = time.monotonic() - trainer.seconds, None
+        supervise(trainer, run, description, report, lambda to: _preview(averaged(), dataset, to))
+        if team.current().leads and (chosen := description["choices"]).get("rank"):
             average = part_of(trainer.state(), "average")
             adapting.export_adapter(model, average, chosen["init"], run.folder / "adapter")
-        deadline = description["minutes"] and started + 60 * description["minutes"]
-        calibration = _calibrate(averaged(), trainer, deadline, report)
+        if team.current().leads and model.method in ("diffusion", "flow"):
+            deadline = description["minutes"] and started + 60 * description["minutes"]
+            with team.alone():
+                calibration = _calibrate(averaged(), trainer, deadline, report)
     seconds = time.monotonic() - started
     return TrainResult(trainer.step, seconds, recent_loss(trainer.losses), run.folder, calibration)
 
@@ -184,107 +176,110 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _read(data: Source | np.ndarray | Dataset, reading: Mapping[str, Any]) -> Dataset:
+def _read(data: Data, reading: Mapping[str, Any]) -> Dataset:
     return data if isinstance(data, Dataset) else read_dataset(data, **reading)
 
 
-def _check_options(
-    choices: Mapping[str, Any], minutes: float | None, steps: int | None, resume: bool
-) -> None:
-    if "rank" in choices and not ("init" in choices or resume):
-        raise UserError("--rank adapts a trained model. Name one with --init.")
-    if "init" in choices and choices.keys() & {"recipe", "network", "time_steps"}:
-        raise UserError("--init sets the recipe, the network and the time steps. Leave those out.")
-    require_between("--rank", choices.get("rank"), 1, MAX_RANK)
-    if minutes is not None and steps is not None:
-        raise UserError("--minutes and --steps both set the run's length. Give one of them.")
-    require_between("--minutes", minutes, 0.001, 1_000_000)
-    require_between("--steps", steps, 1, 1_000_000_000)
-    require_choice("--method", choices.get("method"), ["diffusion"])
-    require_choice("--recipe", choices.get("recipe"), recipes.RECIPES)
-    require_choice("--network", choices.get("network"), recipes.SIZES)
-    require_between("--time-steps", choices.get("time_steps"), 50, 10_000)
-    require_between("--batch-size", choices.get("batch_size"), 1, 1_000_000)
-    require_between("--learning-rate", choices.get("learning_rate"), 1e-9, 10)
-    require_between("--seed", choices.get("seed"), 0, MAX_SEED)
+Prepared = tuple[dict[str, Any], Dataset, dict[str, np.ndarray]]
 
 
-def _loop_seconds(minutes: float | None) -> float | None:
-    """A time budget less what the last save and the calibration need."""
-    return minutes and 60 * minutes - min(max(3 * minutes, 7), 20 * minutes)
-
-
-def _new_length(
-    description: Mapping[str, Any],
-    state: Mapping[str, np.ndarray],
-    minutes: float | None,
-    steps: int | None,
-) -> dict[str, Any]:
-    done, spent = len(state["losses"]), float(state["seconds"]) / 60
-    if (steps and steps < done) or (minutes and description["minutes"] != minutes < spent):
-        raise UserError(
-            f"The run has done {done:,} steps in {spent:.1f} minutes. With --resume, "
-            "--steps or --minutes is the new total: give more than that."
-        )
-    plan = description["plan"] | {"steps": steps, "seconds": _loop_seconds(minutes)}
-    return {"plan": plan, "minutes": minutes}
-
-
-def _describe_run(
-    data: Dataset,
-    base: Model | None,
+def _begun(
+    run: Run,
+    data: Data,
+    choices: Mapping[str, Any],
+    reading: Mapping[str, Any],
     device: torch.device,
-    given: Mapping[str, Any],
     minutes: float | None,
     steps: int | None,
-) -> dict[str, Any]:
-    codec, seconds = base.codec if base else recipes.choose_codec(data), _loop_seconds(minutes)
-    choices: dict[str, Any] = _DEFAULTS | dict(given)
-    tuned = {name: given[name] for name in ("batch_size", "learning_rate") if name in given}
-    plan = recipes.make_plan(codec, device, steps, seconds, choices["seed"])
-    plan = replace(adapting.adjust_plan(plan, given.get("rank")) if base else plan, **tuned)
-    if base:
-        model = adapting.describe_model(base, data)
-    else:
-        choices["network"] = given.get("network") or recipes.choose_size(codec, device, plan)
-        form = (choices[name] for name in ("network", "recipe", "time_steps"))
-        model = recipes.describe_model(data, codec, *form)
-    return {
-        **model,
-        "plan": asdict(plan),
-        "minutes": minutes,
-        "choices": choices | {"batch_size": plan.batch_size, "learning_rate": plan.learning_rate},
-        "data": {"shape": data.examples.shape, "fingerprint": data.fingerprint()},
-    }
+) -> Prepared:
+    """The description, the data, and as constants the weights that --init or --vae gives."""
+    source = choices.get("init") or choices.get("vae")
+    base = load_model(source, device=str(device)) if source else None
+    dataset = _read(data, reading := planning.reading_options(choices, reading, base, device))
+    description = planning.describe_run(dataset, base, device, choices, minutes, steps)
+    description["reading"] = reading
+    if isinstance(data, str | os.PathLike):
+        description["data"]["path"] = str(Path(data).expanduser().resolve())
+    weights = adapting.frozen_weights(base.network) if base else {}
+    state = {f"constants/{name}": weight for name, weight in weights.items()}
+    # Each process has timed the networks for itself.
+    return team.current().from_leader(description), dataset, state
+
+
+def _resumed(
+    run: Run,
+    data: Data,
+    choices: Mapping[str, Any],
+    reading: Mapping[str, Any],
+    device: torch.device,
+    minutes: float | None,
+    steps: int | None,
+) -> Prepared:
+    description, state = run.read(METHODS)
+    require_unchanged(choices, description["choices"])
+    dataset = _read(data, description["reading"] | reading)
+    if dataset.fingerprint() != description["data"]["fingerprint"]:
+        raise UserError(
+            f"This is not the data that {run.folder} was trained on, or it is read with other "
+            "options. Give the same data, or start a new run."
+        )
+    if minutes or steps:
+        description |= planning.new_length(description, state, minutes, steps)
+    return description, dataset, state
+
+
+def _trainer(
+    description: Mapping[str, Any],
+    data: Dataset,
+    state: Mapping[str, np.ndarray],
+    device: torch.device,
+) -> tuple[Model, Dataset, Trainer]:
+    plan, chosen = Plan(**description["plan"]), description["choices"]
+    torch.manual_seed(plan.seed)
+    model, given = Model.from_description(description), part_of(state, "constants")
+    model.network.load_state_dict(
+        {name: torch.tensor(x) for name, x in given.items()}, strict=False
+    )
+    if chosen.get("rank"):
+        adapting.attach_adapter(model, chosen["rank"], plan.seed)
+    data = data if model.waveform else model.conformed(data, "The data")
+    return model, data, Trainer(model.network.to(device), objective_for(model, data), plan)
 
 
 def _announce(description: Mapping[str, Any], model: Model, data: Dataset) -> None:
     minutes, steps = description["minutes"], description["plan"]["steps"]
-    chosen = description["choices"]
+    chosen, count = description["choices"], len(data.examples)
+    what = chosen.get("init") or f"the {chosen['network']} {model.method} network"
+    if data.rate:
+        examples = f"{count / data.rate:,.0f} seconds of sound"
+    else:
+        examples = f"{count:,} examples of shape {'×'.join(map(str, model.codec.data_shape))}"
+    lengths = [minutes and f"{minutes:g} min", steps and f"{steps:,} steps"]
     log.info(
-        "Training %s (%s parameters) on %s examples of shape %s%s, for %s on %s.",
-        "an adapter of " * ("rank" in chosen)
-        + (chosen.get("init") or f"the {chosen['network']} network"),
+        "Training %s (%s parameters) on %s%s, for %s on %s.",
+        f"an adapter of {what}" if "rank" in chosen else what,
         f"{sum(each.numel() for each in model.network.parameters() if each.requires_grad):,}",
-        f"{len(data.examples):,}",
-        "×".join(map(str, model.codec.data_shape)),
+        examples,
         f" in {len(data.class_names):,} classes" if data.class_names else "",
-        " or at most ".join(
-            filter(None, [minutes and f"{minutes:g} min", steps and f"{steps:,} steps"])
-        ),
+        " or at most ".join(filter(None, lengths)),
         model.device,
     )
 
 
-def _preview(model: Model, path: Path) -> None:
-    count = 16 if isinstance(model.codec, Pixels) else max(1, min(1000, 2**22 // model.dimensions))
-    sample(model, path, count=count, steps=10, sampler="multistep", seed=0, force=True)
+def _preview(model: Model, data: Dataset, path: Path) -> None:
+    if data.rate:
+        sound = np.array(data.examples[: _PREVIEW_SECONDS * data.rate])
+        vocode(model, sound, path.with_suffix(".wav"), seed=0, force=True)
+        return
+    count = 16 if model.makes_images else max(1, min(1000, 2**22 // model.dimensions))
+    options: Any = {} if model.method == "vae" else {"steps": 10, "sampler": "multistep"}
+    sample(model, path, count=count, seed=0, force=True, **options)
 
 
 def _calibrate(
     model: Model, trainer: Trainer, deadline: float | None, report: Report
 ) -> Calibration | None:
-    steps = DEFAULT_STEPS if isinstance(model.codec, Pixels) else VECTOR_STEPS
+    steps = DEFAULT_STEPS if model.makes_images else VECTOR_STEPS
     if deadline is None:
         examples = trainer.step * trainer.plan.batch_size
         calls = _CALIBRATION_CALLS_PER_EXAMPLE * examples

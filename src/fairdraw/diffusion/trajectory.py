@@ -23,7 +23,7 @@ class TrajectoryRecorder:
         self, path: Path, sampler: Sampler, samples_path: Path | None, force: bool
     ) -> None:
         self._path, self._codec, self._last = path, sampler.model.codec, sampler.steps - 1
-        if len(self._codec.shape) != 3 or self._codec.shape[0] not in (1, 3):
+        if len(self._codec.data_shape) != 3 or self._codec.data_shape[0] not in (1, 3):
             raise UserError("--trajectory shows grey or RGB images only. Leave it out.")
         if path.suffix.lower() not in _MOST_FRAMES:
             raise UserError(f"--trajectory writes a .png strip or a .gif, not {path.name}.")
@@ -41,7 +41,8 @@ class TrajectoryRecorder:
             views[index + 1] = (step.result, step.result)
         for frame, pair in views.items():
             shown = torch.stack(pair, 1)[: _SHOWN_SAMPLES - indices.start]
-            self._frames[frame] += list(pictures.to_bytes(self._codec.decode(shown)))
+            images = pictures.to_bytes(self._codec.decode(shown.flatten(0, 1)))
+            self._frames[frame] += list(images.reshape(-1, 2, *images.shape[1:]))
 
     def save(self) -> None:
         frames = np.array(list(self._frames.values()))

@@ -1,5 +1,6 @@
 """Outputs that appear whole or not at all."""
 
+import itertools
 import os
 import shutil
 import tempfile
@@ -17,6 +18,12 @@ def refuse_overwrite(path: Path, force: bool) -> None:
     taken = any(path.glob("[!.]*")) if path.is_dir() else path.exists()
     if taken and not force:
         raise UserError(f"{path} already exists. Choose another name, or pass --force.")
+
+
+def free_name(stem: str, suffix: str = "") -> Path:
+    """In the current folder: the name itself, or else the first that is free with a number."""
+    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+    return next(path for name in names if not (path := Path(name + suffix)).exists())
 
 
 @contextmanager

@@ -1,17 +1,20 @@
-"""Training data from an image folder, an array or a table."""
+"""Training data from a folder of images or of recordings, an array or a table."""
 
 import hashlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from fairdraw.errors import UserError
-from fairdraw.files import arrays
+from fairdraw.errors import UserError, require_between
+from fairdraw.files import arrays, audio
+from fairdraw.files.captions import captions_of, read_captions
 from fairdraw.files.classes import index_classes
+from fairdraw.files.folders import walk
 from fairdraw.files.images import IMAGE_SUFFIXES, read_image_folder
 from fairdraw.files.pixels import BYTE_RANGE, Size, prepare_images
 from fairdraw.files.scratch import chunks, spool
@@ -34,6 +37,8 @@ class Dataset:
         labels: N int64 indices into `class_names`; None without classes.
         class_names: Empty without classes.
         columns: The names of the table's columns that were used; empty for other data.
+        captions: One for each image, or none at all.
+        rate: The samples a second, if `examples` are those of one long sound.
     """
 
     examples: np.ndarray
@@ -41,11 +46,29 @@ class Dataset:
     labels: np.ndarray | None = None
     class_names: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    captions: tuple[str, ...] = ()
+    rate: int | None = None
 
-    def fingerprint(self) -> str:
+    def values(self, rows: slice | np.ndarray = np.s_[:]) -> np.ndarray:
+        """Images as floats in [−1, 1], or vectors as they are."""
+        if self.pixel_range is None:
+            return np.asarray(self.examples[rows])
+        black, white = self.pixel_range
+        return ((self.examples[rows].astype(float) - black) * (2 / (white - black)) - 1).astype(
+            "f4"
+        )
+
+    def part(self, rows: np.ndarray) -> "Dataset":
+        labels = None if self.labels is None else self.labels[rows]
+        captions = tuple(self.captions[row] for row in rows) if self.captions else ()
+        return replace(self, examples=self.examples[rows], labels=labels, captions=captions)
+
+    def fingerprint(self, conditions: bool = True) -> str:
         """A hash of the content, whatever its path and its order in memory."""
+        if not conditions:
+            return replace(self, labels=None, class_names=(), captions=()).fingerprint()
         form = (self.examples.shape, self.examples.dtype.str, self.pixel_range, self.class_names)
-        digest = hashlib.sha256(ascii(form).encode())
+        digest = hashlib.sha256(ascii((*form, *filter(None, (self.captions, self.rate)))).encode())
         for array in (self.examples, self.labels):
             for _, block in () if array is None else chunks(array):
                 digest.update(np.ascontiguousarray(block).data)
@@ -60,6 +83,9 @@ def read_dataset(
     columns: Sequence[str] = (),
     labels: str | None = None,
     use_classes: bool = True,
+    use_captions: bool = False,
+    rate: int | None = None,
+    one_image: bool = False,
 ) -> Dataset:
     """Read images or vectors by the rules in docs/data.md.
 
@@ -70,7 +96,11 @@ def read_dataset(
         columns: The columns of a table to use. By default, those that hold numbers.
         labels: A table's class column, a key of the .npz, or a .npy or IDX file of labels.
         use_classes: False ignores class folders and labels.
+        use_captions: Whether a metadata file beside images gives captions, in place of classes.
+        rate: The sampling rate to read a folder of audio files at.
+        one_image: Whether `source` may be a single image's file.
     """
+    require_between("--rate", rate, audio.LOWEST_RATE, audio.HIGHEST_RATE)
     if not all(1 <= side <= MAX_SIDE for side in size or (longest_side,)):
         raise UserError(f"Image sides must be from 1 to {MAX_SIDE} pixels. Try --size 64.")
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
@@ -80,9 +110,17 @@ def read_dataset(
         if columns:
             raise UserError("--column applies to tables only. Check the path, or leave it out.")
         labels = labels if use_classes else None
+        if path and _holds_audio(path):
+            _refuse_size(size)
+            sound, rate = audio.join_recordings(path, rate)
+            return Dataset(sound, rate=rate)
+        if rate:
+            raise UserError("--rate is for a folder of audio files, and this data is not one.")
+        if path and one_image and path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
+            return _from_folder(path, size, longest_side, None, False, False)
         if path and path.is_dir():
             if not (idx_images := arrays.find_idx_images(path)):
-                return _from_folder(path, size, longest_side, labels, use_classes)
+                return _from_folder(path, size, longest_side, labels, use_classes, use_captions)
             log.info("Using %s.", path := idx_images)
         array, found = (
             _read_arrays(path, labels, use_classes) if path else (np.asarray(source), None)
@@ -97,6 +135,15 @@ def read_dataset(
         ) from error
 
 
+def _holds_audio(path: Path) -> bool:
+    """And no images, but for a few such as album covers."""
+    if not path.is_dir():
+        return path.is_file() and path.suffix.lower() in audio.AUDIO_SUFFIXES
+    suffixes = [Path(parts[-1]).suffix.lower() for parts in islice(walk(path), 10_000)]
+    sounds = sum(x in audio.AUDIO_SUFFIXES | audio.FOREIGN_SUFFIXES for x in suffixes)
+    return sounds > 2 * sum(x in IMAGE_SUFFIXES for x in suffixes)
+
+
 def _classes(labels: np.ndarray | None) -> tuple[np.ndarray | None, tuple[str, ...]]:
     return (None, ()) if labels is None else index_classes(labels)
 
@@ -104,7 +151,7 @@ def _classes(labels: np.ndarray | None) -> tuple[np.ndarray | None, tuple[str, .
 def _refuse_size(size: Size | None) -> None:
     if size:
         raise UserError(
-            "--size applies to images, and this data is vectors. "
+            "--size applies to images, and this data is not. "
             "Leave it out, or save the data as an array N×H×W."
         )
 
@@ -120,11 +167,19 @@ def _from_table(
 
 
 def _from_folder(
-    folder: Path, size: Size | None, longest_side: int, labels: str | None, use_classes: bool
+    folder: Path,
+    size: Size | None,
+    longest_side: int,
+    labels: str | None,
+    use_classes: bool,
+    use_captions: bool,
 ) -> Dataset:
     if labels is not None:
         raise UserError("Images take their classes from subfolders. Leave out --labels.")
-    images, found = read_image_folder(folder, size, longest_side, use_classes)
+    known = read_captions(folder) if use_captions else {}
+    images, found, paths = read_image_folder(folder, size, longest_side, use_classes and not known)
+    if known:
+        return Dataset(images, BYTE_RANGE, captions=captions_of(paths, known))
     return Dataset(images, BYTE_RANGE, *_classes(found))
 
 

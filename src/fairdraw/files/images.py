@@ -12,7 +12,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fairdraw.errors import UserError
-from fairdraw.files.names import listing, natural_key
+from fairdraw.files.folders import Parts, find_files
+from fairdraw.files.names import listing
 from fairdraw.files.pixels import BYTE_RANGE, Size, collapse_grey, cover, report_resizing, shrink
 from fairdraw.files.scratch import spool
 
@@ -26,23 +27,23 @@ FOREIGN_SUFFIXES = frozenset({
     ".arw", ".cr2", ".cr3", ".dcm", ".dng", ".eps", ".exr", ".heic", ".heif", ".jxl", ".nef",
     ".orf", ".psd", ".raf", ".rw2", ".svg",
 })  # fmt: skip
-TRAINING_NAMES = frozenset({"train", "training", "train_set", "training_set"})
-HELD_OUT_NAMES = frozenset(
-    {"dev", "eval", "test", "test_set", "testing", "val", "valid", "validation"}
-)
-MAX_FILES = 20_000_000
 SIZE_SAMPLE = 1000
 BATCH = 256
-
-# A file's path below the data folder, in parts.
-Parts = tuple[str, ...]
 
 
 def read_image_folder(
     folder: Path, size: Size | None, longest_side: int, use_classes: bool
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Uint8 images N×C×H×W, and the name of each one's class folder if there are classes."""
-    folder, files = _unwrap(folder, _find_images(folder))
+) -> tuple[np.ndarray, np.ndarray | None, list[Path]]:
+    """Uint8 images N×C×H×W, each one's class folder if there are classes, and their paths.
+
+    `folder` may also be one image.
+    """
+    if folder.is_file():
+        folder, files = folder.parent, list[Parts]([(folder.name,)])
+    else:
+        folder, files = find_files(
+            folder, IMAGE_SUFFIXES, FOREIGN_SUFFIXES, "images", "PNG or JPEG"
+        )
     classed = [parts for parts in files if len(parts) > 1]
     use_classes = use_classes and len({parts[0] for parts in classed}) > 1
     if use_classes and 2 * len(classed) <= len(files):
@@ -58,64 +59,7 @@ def read_image_folder(
         size = size or shrink(_typical_size(folder, files), longest_side)
         images, files = _decode_all(folder, files, size)
     labels = np.array([parts[0] for parts in files]) if use_classes else None
-    return collapse_grey(images, BYTE_RANGE), labels
-
-
-def _walk(folder: Path, parts: Parts = (), above: tuple[Path, ...] = ()) -> Iterator[Parts]:
-    real = folder.resolve()
-    if real in above:  # A link that leads back up.
-        return
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: natural_key(entry.name))
-    except PermissionError:
-        if not parts:
-            raise
-        log.warning("Skipped %s: no permission to open it.", folder)
-        return
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
-            continue
-        if entry.is_dir():
-            yield from _walk(Path(entry), (*parts, entry.name), (*above, real))
-        else:
-            yield (*parts, entry.name)
-
-
-def _find_images(folder: Path) -> list[Parts]:
-    files, foreign = [], []
-    for count, parts in enumerate(_walk(folder)):
-        if count == MAX_FILES:
-            raise UserError(f"{folder} holds over {MAX_FILES:,} files. Give a part of it.")
-        suffix = Path(parts[-1]).suffix.lower()
-        if suffix in IMAGE_SUFFIXES:
-            files.append(parts)
-        elif suffix in FOREIGN_SUFFIXES:
-            foreign.append(Path(*parts))
-    unread = f"a format that cannot be read: {listing(foreign, 5)}. Convert them to PNG or JPEG."
-    if foreign and not files:
-        raise UserError(f"The images in {folder} have {unread}")
-    if not files:
-        raise UserError(
-            f"{folder} holds no images. Give a folder of PNG, JPEG or similar files, "
-            "or the path of a table or an array file."
-        )
-    if foreign:
-        log.warning("Skipped %d image(s) in %s", len(foreign), unread)
-    return files
-
-
-def _unwrap(folder: Path, files: list[Parts]) -> tuple[Path, list[Parts]]:
-    """Step into a lone subfolder, as unpacking leaves, and into the training part of a split."""
-    tops = {parts[0] for parts in files if len(parts) > 1}
-    kept = [top for top in tops if top.lower() not in HELD_OUT_NAMES]
-    if len(tops) == 1 and all(len(parts) > 1 for parts in files):
-        (inner,) = tops
-    elif len(tops) > 1 and len(kept) == 1 and kept[0].lower() in TRAINING_NAMES:
-        (inner,) = kept
-        log.info("Using only %s. To use another part, give its folder.", folder / inner)
-    else:
-        return folder, files
-    return _unwrap(folder / inner, [parts[1:] for parts in files if parts[0] == inner])
+    return collapse_grey(images, BYTE_RANGE), labels, [folder.joinpath(*x) for x in files]
 
 
 def _upright_size(image: Image.Image) -> Size:

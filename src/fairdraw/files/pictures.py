@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -67,11 +67,15 @@ def save_loss_curve(path: Path, losses: np.ndarray) -> None:
     figure = new_figure(6, 3.5)
     axes = figure.subplots()
     axes.plot(*zip(*points, strict=True), marker=".", markersize=3)
-    axes.set(xlabel="step", ylabel="loss", yscale="log" if (losses > 0).any() else "linear")
+    axes.set(
+        xlabel="step",
+        ylabel="loss",
+        yscale="log" if (losses[steps] > 0).all() and len(steps) else "linear",
+    )
     figure.savefig(path)
 
 
-def save_scatter(path: Path, vectors: np.ndarray, names: Sequence[str]) -> None:
+def save_scatter(path: Path | IO[bytes], vectors: np.ndarray, names: Sequence[str]) -> None:
     """Histograms and pairwise scatter plots of the first three coordinates."""
     count = min(3, vectors.shape[1])
     figure = new_figure(2 + 2 * count, 1.5 + 2 * count)
@@ -82,4 +86,4 @@ def save_scatter(path: Path, vectors: np.ndarray, names: Sequence[str]) -> None:
             axes.plot(vectors[:, column], vectors[:, row], ".", markersize=2, alpha=0.5)
             axes.set_ylabel(names[row], parse_math=False)
         axes.set_xlabel(names[column], parse_math=False)
-    figure.savefig(path)
+    figure.savefig(path, format="png")

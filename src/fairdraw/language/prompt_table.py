@@ -4,13 +4,14 @@ import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Unpack
 
 from fairdraw.errors import UserError, require_between
 from fairdraw.files.hub import lasting_name
 from fairdraw.files.journal import Journal, check_journal, journal_path, open_journal
-from fairdraw.files.tables import find_column, scan_table, table_errors
+from fairdraw.files.prompts import PromptTable
 from fairdraw.language.generation import (
     DEFAULT_BATCH_SIZE,
     MAX_BATCH_SIZE,
@@ -18,9 +19,12 @@ from fairdraw.language.generation import (
     decode_rows,
 )
 from fairdraw.language.model import Source, TextModel, as_model
-from fairdraw.language.options import Options, Prompt, Settings
+from fairdraw.language.options import Options, Settings
 from fairdraw.progress import Progress, Report, silent
+from fairdraw.training import team
 
+# Several processes hand in their results after so many batches each.
+_BATCHES_A_ROUND = 4
 _COLUMNS = (
     "prompt", "text", "token_ids", "probabilities", "finish_reason", "prompt_tokens", "drafted",
     "accepted", "target_passes", "seconds", "seed", "settings",
@@ -39,30 +43,6 @@ class TableResult:
     accepted: int = 0
     target_passes: int = 0
     seconds: float = 0
-
-
-class PromptTable:
-    """A table's column of prompts, and its other columns."""
-
-    def __init__(self, path: Source, column: str = "prompt") -> None:
-        import polars as pl
-
-        self.path = Path(path)
-        table = scan_table(self.path)
-        column = find_column(table, column)
-        with table_errors(self.path):
-            whole = table.collect()
-        cells = whole[column] if whole[column].dtype.is_nested() else whole[column].cast(pl.String)
-        self.prompts: list[Prompt] = cells.to_list()
-        self.others = whole.drop(column)
-        if not self.prompts:
-            raise UserError(f"{path} has a header and no prompts. Add some rows.")
-        for row, prompt in enumerate(self.prompts):
-            if not (prompt.strip() if isinstance(prompt, str) else prompt):
-                raise self.at(row, f"The column {column!r} is empty. Fill it, or delete the row.")
-
-    def at(self, row: int, problem: object) -> UserError:
-        return UserError(f"Data row {row + 1} of {self.path}: {problem}")
 
 
 def generate_table(
@@ -89,6 +69,7 @@ def generate_table(
     require_between("--batch-size", batch_size, 1, MAX_BATCH_SIZE)
     table = table if isinstance(table, PromptTable) else PromptTable(table)
     check_output(table, out, resume, force)
+    team.current().gather(None)  # every process checks the output before the leader makes it
     model = as_model(model)
     settings = Settings.for_model(model, options)
     for row, prompt in enumerate(table.prompts):
@@ -96,7 +77,7 @@ def generate_table(
             settings.request(model, prompt)
         except UserError as error:
             raise table.at(row, error) from error
-    if out is None:
+    if out is None or not team.current().leads:
         return _run(model, table, settings, batch_size, None, each, report)
     with open_journal(Path(out), resume) as journal:
         if journal.records and options.get("seed") is None:
@@ -146,12 +127,20 @@ def _run(
     each: Callable[[Generation], object],
     report: Report,
 ) -> TableResult:
-    done = journal.records if journal else {}
+    helpers = team.current()
+    done, seed = helpers.from_leader((set(journal.records if journal else ()), settings.seed))
+    settings = replace(settings, seed=seed)
     todo = [(row, prompt) for row, prompt in enumerate(table.prompts) if row not in done]
     totals, digest = TableResult(settings.seed, resumed=len(done)), _digest(model, settings)
     early: dict[int, Generation] = {}
     told, started = 0, time.perf_counter()
-    for piece in decode_rows(model, todo, settings, batch_size):
+    pieces = decode_rows(model, todo, settings, batch_size)
+    if helpers.size > 1:
+        size = max(1, min(_BATCHES_A_ROUND * batch_size, -(-len(todo) // helpers.size)))
+        shares = [todo[start : start + size] for start in range(0, len(todo), size)]
+        rounds = helpers.spread(shares, lambda x: list(decode_rows(model, x, settings, batch_size)))
+        pieces = chain.from_iterable(rounds)
+    for piece in pieces:
         totals.tokens += len(piece.token_ids)
         totals.drafted += len(piece.draft_ids)
         totals.accepted += piece.accepted

@@ -1,32 +1,44 @@
 """Building networks from their stored descriptions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fairdraw.nets.autoencoder import Autoencoder, AutoencoderConfig, LatentNetwork
+from fairdraw.nets.embedding import TimeEmbedding
 from fairdraw.nets.mlp import MLP, MLPConfig
 from fairdraw.nets.stock_unet import StockUNet
 from fairdraw.nets.unet import UNet, UNetConfig
+from fairdraw.nets.wavegrad import WaveGrad, WaveGradConfig
 
+_KINDS: dict[str, tuple[Callable[..., nn.Module], type]] = {
+    "unet": (UNet, UNetConfig),
+    "mlp": (MLP, MLPConfig),
+    "wavegrad": (WaveGrad, WaveGradConfig),
+    "autoencoder": (Autoencoder, AutoencoderConfig),
+}
 _LAST_LAYERS = ("conv2", "conv_out", "to_out.0", "outer", "exit", "gain")
 _FAST_SHARE = 0.375
 
 
-def build_network(description: Mapping[str, Any]) -> nn.Module:
+def build_network(description: Mapping[str, Any]) -> Any:
     """A new network of `description["kind"]`, whose residual branches and output start at 0."""
-    config = description["config"]
-    if description["kind"] == "diffusers":
+    kind, config = description["kind"], description["config"]
+    if kind == "diffusers":
         return StockUNet(config)
-    network = (
-        UNet(UNetConfig(**config)) if description["kind"] == "unet" else MLP(MLPConfig(**config))
-    )
+    if kind == "latent":
+        parts = (config[name] and build_network(config[name]) for name in ("autoencoder", "prior"))
+        return LatentNetwork(*parts)
+    build, settings = _KINDS[kind]
+    network = build(settings(**config))
     for name, layer in network.named_modules():
         if name.endswith(_LAST_LAYERS):
             for parameter in layer.parameters():
                 nn.init.zeros_(parameter)
-    _ignore_fast_waves(network.time_embedding.linear_1.weight)
+        elif isinstance(layer, TimeEmbedding):
+            _ignore_fast_waves(layer.linear_1.weight)
     return network
 
 

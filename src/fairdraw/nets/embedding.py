@@ -1,4 +1,4 @@
-"""How networks are told the time step."""
+"""How networks are told the time step and the caption."""
 
 import math
 
@@ -24,3 +24,8 @@ class TimeEmbedding(nn.Module):
 
     def forward(self, waves: Tensor) -> Tensor:
         return self.linear_2(functional.silu(self.linear_1(waves.to(self.linear_1.weight.dtype))))
+
+
+class CaptionEmbedding(nn.Sequential):
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__(nn.Linear(features, width), nn.SiLU(), nn.Linear(width, width))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fairdraw.nets.embedding import TimeEmbedding, sinusoids
+from fairdraw.nets.embedding import CaptionEmbedding, TimeEmbedding, sinusoids
 
 WAVES = 64
 
@@ -16,6 +16,9 @@ class MLPConfig:
     width: int
     layers: int
     num_class_embeds: int | None = None
+    caption_width: int | None = None
+    # 2 adds a learned variance.
+    outputs: int = 1
 
 
 class _Layer(nn.Module):
@@ -30,7 +33,7 @@ class _Layer(nn.Module):
 
 
 class MLP(nn.Module):
-    """(N×D vectors, N times or one for all, N classes or None) → N×D."""
+    """(N×D vectors, N times or one for all, N classes or captions or None) → N×D."""
 
     def __init__(self, config: MLPConfig) -> None:
         super().__init__()
@@ -38,18 +41,24 @@ class MLP(nn.Module):
         self.time_embedding = TimeEmbedding(WAVES, config.width)
         if config.num_class_embeds:
             self.class_embedding = nn.Embedding(config.num_class_embeds, config.width)
+        if config.caption_width:
+            self.caption_embedding = CaptionEmbedding(config.caption_width, config.width)
         self.entry = nn.Linear(config.dimensions, config.width)
         self.layers = nn.ModuleList(_Layer(config.width) for _ in range(config.layers))
-        self.exit = nn.Linear(config.width, config.dimensions)
+        self.exit = nn.Linear(config.width, config.outputs * config.dimensions)
         # A direct path: the hidden layers may be too narrow to carry every coordinate's noise.
         self.gain = nn.Linear(config.width, config.dimensions)
 
-    def forward(self, vectors: Tensor, times: Tensor, classes: Tensor | None = None) -> Tensor:
+    def forward(self, vectors: Tensor, times: Tensor, condition: Tensor | None = None) -> Tensor:
         context = self.time_embedding(sinusoids(times, WAVES))
-        if classes is not None:
-            context = context + self.class_embedding(classes)
+        if condition is not None:
+            embed = self.caption_embedding if self.config.caption_width else self.class_embedding
+            context = context + embed(condition)
         context = functional.silu(context)
         hidden = self.entry(vectors)
         for layer in self.layers:
             hidden = layer(hidden, context)
-        return self.exit(hidden) + self.gain(context) * vectors
+        direct = self.gain(context) * vectors
+        return self.exit(hidden) + functional.pad(
+            direct, (0, self.exit.out_features - direct.shape[1])
+        )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fairdraw.nets.embedding import TimeEmbedding, sinusoids
+from fairdraw.nets.embedding import CaptionEmbedding, TimeEmbedding, sinusoids
 from fairdraw.nets.layers import Conv3x3, NormSiLU, PixelLinear, attend
 
 # Options of `UNet2DModel` for which only these values are implemented here.
@@ -55,6 +55,8 @@ class UNetConfig:
     num_class_embeds: int | None = None
     resnet_time_scale_shift: str = "default"
     time_embedding_dim: int | None = None
+    # Ours alone: the length of the vectors that stand for captions.
+    caption_width: int | None = None
 
     @property
     def embedding_width(self) -> int:
@@ -163,7 +165,7 @@ class Level(nn.Module):
 
 
 class UNet(nn.Module):
-    """(N×C×H×W images, N times or one for all, N classes or None) → N×C×H×W."""
+    """(N×C×H×W images, N times or one for all, N classes or captions or None) → N×C×H×W."""
 
     def __init__(self, config: UNetConfig) -> None:
         super().__init__()
@@ -173,6 +175,8 @@ class UNet(nn.Module):
         self.time_embedding = TimeEmbedding(widths[0], config.embedding_width)
         if config.num_class_embeds:
             self.class_embedding = nn.Embedding(config.num_class_embeds, config.embedding_width)
+        if config.caption_width:
+            self.caption_embedding = CaptionEmbedding(config.caption_width, config.embedding_width)
 
         skips = [widths[0]]
         self.down_blocks = nn.ModuleList()
@@ -202,12 +206,13 @@ class UNet(nn.Module):
         self.conv_norm_out = NormSiLU(config.norm_num_groups, widths[0], config.norm_eps)
         self.conv_out = nn.Conv2d(widths[0], config.out_channels, 3, padding=1)
 
-    def forward(self, images: Tensor, times: Tensor, classes: Tensor | None = None) -> Tensor:
+    def forward(self, images: Tensor, times: Tensor, condition: Tensor | None = None) -> Tensor:
         config = self.config
         waves = config.block_out_channels[0], config.flip_sin_to_cos, config.freq_shift
         context = self.time_embedding(sinusoids(times, *waves))
-        if classes is not None:
-            context = context + self.class_embedding(classes)
+        if condition is not None:
+            embed = self.caption_embedding if config.caption_width else self.class_embedding
+            context = context + embed(condition)
         context = functional.silu(context)
 
         hidden = self.conv_in(images.to(memory_format=torch.channels_last))

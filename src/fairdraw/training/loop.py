@@ -14,6 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from fairdraw.errors import UserError
+from fairdraw.training import team
 from fairdraw.training.optimisers import make_optimisers
 from fairdraw.training.plan import Plan
 from fairdraw.training.run import part_of
@@ -83,9 +84,9 @@ class Trainer:
         bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = "bf16" if bf16 else "no"
         self._accelerator = Accelerator(device_placement=False, mixed_precision=precision)
-        self._network, *self._optimisers = self._accelerator.prepare(
-            network.train(), *make_optimisers(network, plan)
-        )
+        # Gradients are added up here, once a step, so processes may take unequal shares of it.
+        self._network = self._accelerator.prepare_model(network.train(), evaluation_mode=True)
+        self._optimisers, self._team = make_optimisers(network, plan), team.current()
 
     @property
     def step(self) -> int:
@@ -93,10 +94,11 @@ class Trainer:
 
     def updates(self) -> Iterator[Update]:
         """Train to the end of the plan. Time spent by the consumer counts against it."""
+        self.seconds = self._team.from_leader(self.seconds)
         started = time.monotonic() - self.seconds
         while self.plan.share_done(self.step, self.seconds) < 1:
             self.losses.append(self._take_step())
-            self.seconds = time.monotonic() - started
+            self.seconds = self._team.from_leader(time.monotonic() - started)
             recent = self.losses[-_MOST_BAD_STEPS_IN_A_ROW:]
             if sum(map(math.isnan, recent)) == _MOST_BAD_STEPS_IN_A_ROW:
                 raise UserError(
@@ -128,17 +130,23 @@ class Trainer:
         seeds = np.random.SeedSequence([plan.seed, _STEP_STREAM, self.step]).generate_state(2)
         indices = batch_indices(plan, self.step, len(self.objective))
         batch = self.objective.batch(indices, torch.Generator().manual_seed(int(seeds[0])))
+        batch = [part[self._team.rank :: self._team.size] for part in batch]
         self._network.zero_grad()
         total, count = torch.zeros((), device=device), 0.0
         # Dropout draws from the global generators, which the caller gets back untouched.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(int(seeds[1]))
+            torch.manual_seed(int(seeds[1]) + self._team.rank)
             for start in range(0, len(batch[0]), plan.micro_batch_size):
                 rows = (part[start : start + plan.micro_batch_size] for part in batch)
                 moved = (part.to(device) if isinstance(part, Tensor) else part for part in rows)
                 loss, counted = self.objective.loss(self._network, *moved)
                 self._accelerator.backward(loss)
                 total, count = total + loss.detach(), count + counted
+        if self._team.size > 1:
+            for weight in self._weights.values():
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            self._team.add_up([total, *(weight.grad for weight in self._weights.values())])
+            count = sum(self._team.gather(count))
         count = count or 1
         gradients = [each.grad for each in self._weights.values() if each.grad is not None]
         torch._foreach_div_(gradients, count)

@@ -1,7 +1,7 @@
 """The run folder: one checkpoint that holds everything, and views of it for people."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from fairdraw.errors import UserError
 from fairdraw.files.atomic import atomic_path, remove_leftovers
 from fairdraw.files.pictures import save_loss_curve
 from fairdraw.files.tensors import TensorFormat
+from fairdraw.training import team
 
 RUN_FORMAT = TensorFormat("run", 2)
 
@@ -58,6 +59,10 @@ class Run:
     @contextmanager
     def claimed(self, resume: bool, force: bool) -> Iterator[None]:
         """Be the folder's only trainer, if it may be used. A process that dies frees its claim."""
+        if not team.current().leads:
+            team.current().gather(None)
+            yield
+            return
         folder = self.folder
         if folder.is_file():
             raise UserError(f"{folder} is a file, and a run is a folder. Choose another --out.")
@@ -82,6 +87,7 @@ class Run:
                         f"{folder} holds a run. Pass --resume to continue or --force to replace it."
                     )
                 remove_leftovers(folder)
+                team.current().gather(None)
                 yield
         finally:
             if is_new and not self.exists():
@@ -90,13 +96,13 @@ class Run:
                     folder.rmdir()
 
     def read(
-        self, method: str, prefix: str | tuple[str, ...] = ""
+        self, methods: Sequence[str], prefix: str | tuple[str, ...] = ""
     ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The description of a run of `method`, and the trainer's state with such a `prefix`."""
+        """The description, if its method is one of these, and the state under `prefix`."""
         description, state = RUN_FORMAT.read(self.checkpoint, prefix)
-        if description["method"] != method:
+        if description["method"] not in methods:
             raise UserError(
-                f"{self.folder} holds a {description['method']} run, and this needs a {method} "
+                f"{self.folder} holds a {description['method']} run, and this needs a {methods[0]} "
                 "run. Check the path."
             )
         return description, state
@@ -109,7 +115,9 @@ class Run:
         step = len(state["losses"])
         RUN_FORMAT.write(self.checkpoint, {**description, "step": step}, state)
         later = (
-            each for each in self.previews.glob("step-*.png") if each > self.preview_path(step)
+            each
+            for each in self.previews.glob("step-*")
+            if each.stem > self.preview_path(step).stem
         )
         for stale in (*later, *self.calibrations.glob("*.safetensors")):
             stale.unlink()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fairdraw.progress import Progress, Report
+from fairdraw.training import team
 from fairdraw.training.loop import Trainer
 from fairdraw.training.run import Run
 
@@ -56,9 +57,9 @@ def supervise(
 
     Raises KeyboardInterrupt, once the current step is saved, if asked to stop.
     """
-    saved_seconds, saved_share = trainer.seconds, 0.0
+    saved_seconds, saved_share, helpers = trainer.seconds, 0.0, team.current()
     with _stop_requests() as stop:
-        if not trainer.step:
+        if helpers.leads and not trainer.step:
             run.save(description, trainer.state())  # from here on, any kill can be resumed
         for update in trainer.updates():
             note = f"step {update.step}, loss {recent_loss(trainer.losses):.4f}"
@@ -67,13 +68,19 @@ def supervise(
             due = waited > _LONGEST_UNSAVED_SECONDS or (
                 waited > _SHORTEST_SAVING_INTERVAL and update.share_done - saved_share > 0.1
             )
-            if due or update.share_done == 1 or stop.is_set():
+            stopping = any(helpers.gather(stop.is_set()))
+            if not (due or update.share_done == 1 or stopping):
+                continue
+            if helpers.leads:
                 run.save(description, trainer.state())
-                saved_seconds, saved_share = update.seconds, update.share_done
-                if stop.is_set():
-                    raise KeyboardInterrupt(
-                        f"Saved step {update.step} in {run.folder}. Continue with --resume."
-                    )
-                preview(run.preview_path(update.step))
+            saved_seconds, saved_share = update.seconds, update.share_done
+            if stopping:
+                helpers.gather(None)  # a launcher kills all processes once one has ended
+                raise KeyboardInterrupt(
+                    f"Saved step {update.step} in {run.folder}. Continue with --resume."
+                )
+            if helpers.leads:
+                with team.alone():
+                    preview(run.preview_path(update.step))
         if stop.is_set():
             raise KeyboardInterrupt(f"Training is complete and saved in {run.folder}.")

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from fairdraw.nets.cpu.simd import helper
 
-THREADS = int(config.NUMBA_NUM_THREADS)
+# The processes that a launcher starts on one machine share its cores.
+THREADS = max(1, config.NUMBA_NUM_THREADS // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 # Each step's two counters, of jobs taken and of jobs finished, have a cache line each.
 _TAKEN, _FINISHED, _STEP = 0, 8, 16
 

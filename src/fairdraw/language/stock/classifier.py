@@ -8,7 +8,7 @@ import torch
 from fairdraw.errors import UserError
 from fairdraw.files.journal import Record
 from fairdraw.files.names import listing
-from fairdraw.language.stock.loading import load_checked
+from fairdraw.nets.pretrained import load_checked
 from fairdraw.stats.classes import Classes
 
 

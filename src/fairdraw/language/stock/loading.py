@@ -5,30 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from fairdraw.errors import UserError
 from fairdraw.files.adapters import Adapter
-from fairdraw.files.names import listing
 from fairdraw.language.llama import FAMILY
 from fairdraw.nets import lora
-
-
-def load_checked(kind: Any, folder: Path, dtype: torch.dtype | str) -> Any:
-    """The model as the transformers class `kind`, refused if any weight would be left random."""
-    try:
-        module, report = kind.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-    except (ValueError, OSError, ImportError, RuntimeError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
-        raise UserError(f"transformers cannot load {folder}: {cause}.") from error
-    if missing := report["missing_keys"]:
-        raise UserError(
-            f"{folder} has no weights for {listing(sorted(missing), 3)}. Fetch it again."
-        )
-    return module
+from fairdraw.nets.pretrained import load_checked
 
 
 def load_module(folder: Path, device: torch.device, adapter: Adapter | None = None) -> Any:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from fairdraw.language.tuning.examples import Example
 from fairdraw.language.tuning.trees import Answer, passes
+from fairdraw.training import team
 
 Score = Callable[[Sequence[Answer]], Tensor]
 
@@ -36,7 +37,8 @@ class TextObjective(ABC):
         return len(self.examples)
 
     def batch(self, indices: np.ndarray, generator: object = None) -> list[list[list[int]]]:
-        return [list(passes(indices.tolist(), lambda i: self.examples[i].answers, self.pass_rows))]
+        limits = self.pass_rows, team.current().size
+        return [list(passes(indices.tolist(), lambda i: self.examples[i].answers, *limits))]
 
     def answers(self, indices: Iterable[int]) -> list[Answer]:
         return [answer for index in indices for answer in self.examples[index].answers]
@@ -60,9 +62,10 @@ class TextObjective(ABC):
         rest = np.setdiff1d(np.arange(len(self)), first)
         groups = [*self.batch(np.array(first, int))[0], *self.batch(rest)[0]]
         found: dict[int, Tensor] = {}
-        for group in groups:
+        results = team.current().spread(groups, lambda group: score(self.answers(group)).cpu())
+        for group, scores in zip(groups, results, strict=True):
             counts = [len(self.examples[index].answers) for index in group]
-            found.update(zip(group, score(self.answers(group)).split(counts), strict=True))
+            found.update(zip(group, scores.split(counts), strict=True))
             tell(len(found) / len(self))
         return torch.cat([found[index] for index in range(len(self))]).numpy(force=True)
 

@@ -15,10 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fairdraw.language.stock.loading import load_checked
 from fairdraw.language.tuning.scorer import KEPT_SHARE, LOGITS_AT_ONCE, Scorer
 from fairdraw.language.tuning.trees import Answer, Tree
 from fairdraw.nets.lora import adaptable
+from fairdraw.nets.pretrained import load_checked
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class StockScorer(Scorer):
         self.head = next((name for name, x in self.module.named_modules() if x is head), "")
         self.pass_rows = 512 if device.type == "cpu" else 2048
         # All layers are computed again or none, so that is put off longer.
-        self.room = 4 * KEPT_SHARE * sum(each.nbytes for each in self.module.parameters())
+        self.room = 6 * KEPT_SHARE * sum(each.nbytes for each in self.module.parameters())
         self._config = config = self.module.config.get_text_config()
         limits = [getattr(config, name, None) for name in _LIMITS]
         limits.append((getattr(config, "rope_parameters", None) or {}).get(_ROTARY_LIMIT))

@@ -88,9 +88,15 @@ class Tree:
 
 
 def passes(
-    items: Sequence[Item], answers_of: Callable[[Item], tuple[Answer, ...]], most_rows: int
+    items: Sequence[Item],
+    answers_of: Callable[[Item], tuple[Answer, ...]],
+    most_rows: int,
+    fewest: int = 1,
 ) -> Iterator[list[Item]]:
-    """Groups of alike items whose trees have about equal sizes, near `most_rows` at most."""
+    """Groups of alike items whose trees have about equal sizes, near `most_rows` at most.
+
+    There are about `fewest` or more, if there are so many items.
+    """
     ordered, sizes = sorted(items, key=answers_of), []
     last = np.empty(0, np.int64)
     for item in ordered:
@@ -99,6 +105,7 @@ def passes(
             sizes[-1] += answer.length - common_length(last, last := answer.tokens)
     group: list[Item] = []
     rows, left = 0, sum(sizes)
+    most_rows = max(1, min(most_rows, -(-left // fewest)))
     for item, size in zip(ordered, sizes, strict=True):
         fair = (rows + left) / -(-(rows + left) // most_rows) if size else np.inf
         if group and (rows + size / 2 > fair or rows + size > 1.25 * most_rows):

@@ -27,6 +27,7 @@ from fairdraw.language.tuning.scorers import choose_precision, load_scorer
 from fairdraw.language.tuning.trees import Answer
 from fairdraw.nets import lora
 from fairdraw.progress import Progress, Report, silent
+from fairdraw.training import team
 from fairdraw.training.devices import choose_device
 from fairdraw.training.loop import Trainer, batch_indices
 from fairdraw.training.run import Run, require_unchanged
@@ -98,7 +99,7 @@ def tune(
         config = read_config(name, folder)
         config = config.get("text_config") or config
         start = None if init is None or resume else read_adapter(init)
-        stored, state = run.read(method) if resume else ({}, {})
+        stored, state = run.read([method]) if resume else ({}, {})
         if resume:
             require_unchanged({k: v for k, v in given.items() if k != "epochs"}, stored["choices"])
             chosen = stored["choices"] | given
@@ -137,7 +138,8 @@ def tune(
         if isinstance(objective, Preference):
             objective.reference = trainer.constants["reference"]
         supervise(trainer, run, description, report)
-        as_tuned(adapter, scorer, lasting_name(name), folder).write(run.folder)
+        if team.current().leads:
+            as_tuned(adapter, scorer, lasting_name(name), folder).write(run.folder)
 
     comparisons = {}
     if held:

@@ -20,6 +20,8 @@ from fairdraw.nets.cpu.simd import LANES, Floats
 
 Gradients = dict[Tensor, Tensor]
 
+_FEWEST_WEIGHTS = 200_000_000
+
 
 def _call(kernel: Callable[..., None], *arguments: Any) -> Tensor:
     """Run a kernel on tensors, and return the last of them."""
@@ -152,7 +154,9 @@ class CpuScorer(Scorer):
         if not llama.tied:
             self._head = read_matrix(stored, stored.head, dtype, LANES)
         self._layers = [_Layer(stored, i, dtype, self.module) for i in range(len(llama.windows))]
-        self.room = KEPT_SHARE * sum(each.size for each in stored.tensors.values()) * dtype.itemsize
+        # A small model gets the room for a usual pass.
+        size = max(_FEWEST_WEIGHTS, sum(each.size for each in stored.tensors.values()))
+        self.room = KEPT_SHARE * size * dtype.itemsize
         self._norm = _Norm(stored.final_gains(), llama.epsilon, dtype)
 
     def predict(self, tree: Tree) -> Tensor:

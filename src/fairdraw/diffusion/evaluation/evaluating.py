@@ -1,0 +1,184 @@
+"""`evaluate`: the measures that suit a model, and their report."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fairdraw.diffusion.calibration import affordable_calls
+from fairdraw.diffusion.codecs import Latent
+from fairdraw.diffusion.evaluation import bits, quality, speech
+from fairdraw.diffusion.evaluation.exhibits import write_report
+from fairdraw.diffusion.evaluation.trial import FEWEST, Exhibit, Measure, Trial
+from fairdraw.diffusion.loading import Source, as_model
+from fairdraw.diffusion.model import Model
+from fairdraw.diffusion.randomness import MAX_SEED
+from fairdraw.diffusion.samplers import choose_sampler
+from fairdraw.diffusion.vocoding import DEFAULT_STEPS
+from fairdraw.errors import UserError, require_between, require_choice
+from fairdraw.files.atomic import refuse_overwrite
+from fairdraw.files.datasets import Dataset, read_dataset
+from fairdraw.nets.features import DINOV2, ImageFeatures
+from fairdraw.progress import Report, silent
+
+log = logging.getLogger(__name__)
+
+Data = Source | np.ndarray | Dataset
+
+MEASURES = ("bound", "ode", "quality", "copying")
+MAX_COUNT = 10_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    measures: dict[str, Measure]
+    report: Path | None
+
+
+def evaluate(
+    model: Model | Source,
+    data: Data,
+    out: Source | None = None,
+    *,
+    measures: Sequence[str] | None = None,
+    count: int | None = None,
+    training: Data | None = None,
+    labels: str | None = None,
+    features: str = DINOV2,
+    sampler: str = "auto",
+    steps: int | None = None,
+    guidance: float | None = None,
+    seed: int = 0,
+    force: bool = False,
+    each: Callable[[Measure], object] = lambda measure: None,
+    report: Report = silent,
+) -> Evaluation:
+    """Measure a model on real data, which it should not have been trained on.
+
+    Args:
+        out: An .html file for the report.
+        measures: Some of "bound", "ode", "quality" and "copying". By default all that apply.
+        count: Examples for each measure. By default, what about a minute or two pay for.
+        training: The training data, for the copying check. By default that of the run, if it is
+            still where it was; or else `data`.
+        labels: As for `train`. By default, the run's column of classes.
+        features: A DINOv2 model for the quality of images, or "pixels", which downloads nothing.
+        sampler, steps, guidance: As for `sample`.
+        each: Called with every measure as it is found.
+    """
+    asked = [name.strip().lower() for names in measures or () for name in names.split(",")]
+    for name in asked:
+        require_choice("--measure", name, MEASURES)
+    require_between("--count", count, FEWEST, MAX_COUNT)
+    require_between("--seed", seed, 0, MAX_SEED)
+    if path := None if out is None else Path(out).expanduser():
+        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+            raise UserError(f"Cannot write a report to {path}. Name an .html file.")
+        refuse_overwrite(path, force)
+    model, exhibits = as_model(model), list[Exhibit]()
+    if model.waveform:
+        if asked or not isinstance(data, str | os.PathLike):
+            raise UserError("A vocoder is measured on audio files, by its spectral distance alone.")
+        require_between("--steps", steps, 2, 1000)
+        options = count, steps or DEFAULT_STEPS, seed, exhibits, report
+        results = speech.spectral_distances(model, Path(data).expanduser(), *options)
+    else:
+        real = _read(model, data, labels, conditions=True)
+        trial = Trial(model, real, count, affordable_calls(model), seed, report, exhibits)
+        drawing: dict[str, Any] = {"name": sampler, "steps": steps, "guidance": guidance}
+        results = _measure(trial, _applicable(trial, asked), training, features, drawing)
+    found = {}
+    for measure in results:
+        each(found.setdefault(measure.measure, measure))
+    if path:
+        title = f"{model.name} on {data if isinstance(data, str | os.PathLike) else 'given data'}"
+        write_report(path, title, list(found.values()), exhibits)
+    return Evaluation(found, path)
+
+
+def _read(model: Model, source: Data, labels: str | None, conditions: bool) -> Dataset:
+    if not isinstance(source, Dataset):
+        stored = model.origin.get("reading", {})
+        options: dict[str, Any] = {"columns": stored.get("columns") or (), "labels": labels}
+        if model.makes_images:
+            options["size"] = tuple(model.codec.data_shape[1:])
+        elif stored.get("labels") and not Path(stored["labels"]).suffix:
+            options["labels"] = labels or stored["labels"]  # a column, and not a file
+        has_classes = conditions and bool(model.class_counts)
+        has_captions = conditions and bool(model.captions)
+        source = read_dataset(source, use_classes=has_classes, use_captions=has_captions, **options)
+    if not conditions:
+        source = replace(source, labels=None, class_names=(), captions=())
+    elif model.class_counts and model.guidance is None and source.labels is None:
+        raise UserError(f"{model.name} needs each example's class. Give --labels.")
+    return model.conformed(source, "The data")
+
+
+def _applicable(trial: Trial, asked: Sequence[str]) -> list[str]:
+    model, lacking = trial.model, {}
+    if isinstance(model.codec, Latent):
+        lacking["ode"] = "it has an autoencoder"
+        if model.method != "vae":
+            lacking["bound"] = "it diffuses codes, and not the data"
+    if len(trial.data.examples) < FEWEST:
+        lacking |= dict.fromkeys(("quality", "copying"), f"there are under {FEWEST} examples")
+    for name in lacking.keys() & asked:
+        raise UserError(f"The measure {name} does not apply to {model.name}, as {lacking[name]}.")
+    return [name for name in asked or MEASURES if name not in lacking]
+
+
+def _training_data(trial: Trial, given: Data | None) -> Dataset:
+    model, found = trial.model, None
+    if given is not None:
+        found = _read(model, given, None, conditions=False)
+    elif path := model.origin.get("data", {}).get("path"):
+        with suppress(UserError):
+            stored = read_dataset(path, **model.origin["reading"])
+            if stored.fingerprint() == model.origin["data"]["fingerprint"]:
+                found = model.conformed(stored, "The training data")
+    if found is None:
+        log.warning("Checking for copies of DATA. If it is not the training data, give --training.")
+    elif found.fingerprint(conditions=False) == trial.data.fingerprint(conditions=False):
+        log.warning("This is the training data, so the other figures flatter the model.")
+        return trial.data
+    return found or trial.data
+
+
+def _measure(
+    trial: Trial,
+    names: Sequence[str],
+    training: Data | None,
+    features: str,
+    drawing: dict[str, Any],
+) -> Iterator[Measure]:
+    model = trial.model
+    outer = model.codec.outer if isinstance(model.codec, Latent) else model.codec
+
+    def plain(values: np.ndarray) -> np.ndarray:
+        return outer.encode(values).flatten(1).numpy()
+
+    # Whatever can be refused is refused before the long work.
+    sampler = choose_sampler(model, **drawing) if {"quality", "copying"} & set(names) else None
+    known = _training_data(trial, training) if "copying" in names else None
+    describe, described = plain, "pixels" if model.makes_images else "standardised values"
+    if "quality" in names and model.makes_images and features != "pixels":
+        side = 112 if max(outer.data_shape) <= 64 else 224
+        describe, described = ImageFeatures(features, side, str(model.device)), features
+
+    if "bound" in names:
+        yield from (bits.vae_bounds if model.method == "vae" else bits.variational_bound)(trial)
+    if "ode" in names:
+        yield from bits.ode_likelihood(trial)
+    if isinstance(model.codec, Latent):
+        yield from bits.reconstruction(trial)
+    if sampler:
+        samples = quality.draw(trial, sampler)
+        if "quality" in names:
+            yield from quality.closeness(trial, samples, describe, described)
+        if known:
+            yield from quality.copying(trial, samples, known, plain)

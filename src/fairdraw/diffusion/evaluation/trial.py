@@ -1,0 +1,67 @@
+"""What the measures work from, and what they give."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from fairdraw.diffusion.model import Model
+from fairdraw.files.datasets import Dataset
+from fairdraw.progress import Progress, Report
+from fairdraw.stats import Estimate
+
+FEWEST, MOST = 8, 1000
+
+
+@dataclass(frozen=True)
+class Measure(Estimate):
+    """An estimate with its 95% interval, from so many `examples`. `note` says how to read it."""
+
+    measure: str
+    examples: int
+    note: str
+
+    @classmethod
+    def mean(cls, measure: str, values: np.ndarray, note: str) -> "Measure":
+        """The standard error covers the choice of examples and each one's own noise."""
+        from scipy.special import stdtrit  # slow to import
+
+        count, centre = len(values), float(np.mean(values))
+        se = float(np.std(values, ddof=1)) / count**0.5 if count > 1 else math.inf
+        margin = float(stdtrit(max(1, count - 1), 0.975)) * se
+        return cls(centre, se, centre - margin, centre + margin, measure, count, note)
+
+
+class Exhibit(NamedTuple):
+    """For the report: a PNG picture or a WAV sound."""
+
+    caption: str
+    kind: str
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A measure spends about `calls` network calls, unless `count` says how many examples."""
+
+    model: Model
+    data: Dataset
+    count: int | None
+    calls: float
+    seed: int
+    report: Report
+    exhibits: list[Exhibit] = field(default_factory=list)
+
+    def affordable(self, calls_each: float) -> int:
+        return self.count or int(np.clip(self.calls / calls_each, FEWEST, MOST))
+
+    def rows(self, count: int) -> np.ndarray:
+        """Random examples of the data. Every measure takes the first of the same order."""
+        return np.random.default_rng(self.seed).permutation(len(self.data.examples))[:count]
+
+    def batches(self, task: str, count: int, size: int) -> Iterator[slice]:
+        for start in range(0, count, size):
+            yield slice(start, min(count, start + size))
+            self.report(Progress(task, min(1, (start + size) / count)))
