@@ -19,8 +19,8 @@ UNSEEN_FORM = "a picture that shows one {}"
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder with Fashion-MNIST's four IDX files")
 parser.add_argument("out", type=Path, help="for runs, samples and reports; finished runs are kept")
-parser.add_argument("--minutes", type=float, default=4, help="for each run; half for a VAE")
-parser.add_argument("--count", type=int, default=400, help="of samples for each figure")
+parser.add_argument("--minutes", type=float, default=3, help="for each run; half for a VAE")
+parser.add_argument("--count", type=int, default=300, help="of samples for each figure")
 parser.add_argument("--only", nargs="+")
 args = parser.parse_args()
 
@@ -45,8 +45,8 @@ for name in args.only or RUNS:
     (data, options), run = RUNS[name], args.out / name
     if not run.exists():
         is_vae = options.get("method") == "vae"
-        result = train(data, run, minutes=args.minutes / (1 + is_vae), network="small", **options)
-        print(f"{name}: {result.steps:,} steps in {result.seconds:.0f} s")
+        result = train(data, run, minutes=args.minutes / (1 + is_vae), **options)
+        print(f"{name}: {result.steps:,} steps in {result.seconds:.0f} s", flush=True)
     model = load_model(run)
     drawn = sample(model, count=100, seed=0)
     pictures.grid(pictures.to_bytes(drawn.samples.values)).save(args.out / f"{name}.png")
@@ -59,7 +59,7 @@ for name in args.only or RUNS:
         measures=asked.get(name, ["bound", "quality"]), **common,
     ).measures  # fmt: skip
     if name in ("default", "ddpm", "improved", "flow"):
-        found |= evaluate(model, test, count=args.count // 8, measures=["ode"]).measures
+        found |= evaluate(model, test, count=args.count // 10, measures=["ode"]).measures
     shown = (x for key, x in found.items() if not key.startswith(("prior", "denoising", "decoder")))
     print(name, *figures, *(f"{x.measure} {x.estimate:.3f} ± {x.se:.3f}" for x in shown), sep="; ")
     bits[name] = found.get("bits_per_dim")

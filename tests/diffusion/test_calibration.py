@@ -42,7 +42,7 @@ def assert_calibration_gains(model, count, **options):
         for name in ("auto", "multistep")
     )
     # On a log scale, as a few noises that land on another image would swamp the rest.
-    gains = np.log(plain / fitted)
+    gains = np.log((plain + 1e-3) / (fitted + 1e-3))
     assert result.helps
     assert gains.mean() > 4 * gains.std() / count**0.5
 

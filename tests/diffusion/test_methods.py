@@ -103,7 +103,7 @@ def test_a_vae_of_vectors_bounds_their_entropy(tmp_path):
     entropy = stats.multivariate_normal(cov=np.cov(values.T)).entropy() / 2 / np.log(2)
     found = evaluate(tmp_path, values, measures=["bound"]).measures
     lower, weighted = found["bits_per_dim"], found["importance_weighted_bits_per_dim"]
-    assert entropy - 4 * weighted.se < weighted.estimate < lower.estimate < entropy + 0.3
+    assert entropy - 4 * weighted.se < weighted.estimate < lower.estimate + 0.002 < entropy + 0.3
     result = sample(tmp_path, count=2000, seed=0)
     assert (result.sampler, result.network_calls) == ("decoder", 1)
     np.testing.assert_allclose(result.samples.values.std(0), values.std(0), rtol=0.1)

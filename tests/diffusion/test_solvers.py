@@ -129,7 +129,7 @@ def test_the_forward_chain_matches_its_closed_form():
 
 @given(st.sampled_from(["epsilon", "v_prediction", "sample"]), st.floats(0.02, 100))
 def test_every_target_gives_back_the_clean_data_and_the_noise(target, sigma):
-    clean, noise = torch.tensor([[0.3], [-1.2]], dtype=torch.float64)
+    clean, noise = torch.tensor([[[0.3]], [[-1.2]]], dtype=torch.float64)
     velocity = (noise - sigma * clean) / math.hypot(1, sigma)
     output = {"epsilon": noise, "v_prediction": velocity, "sample": clean}[target]
     seen = NetworkDenoiser(lambda *_: output, LINEAR, target)(clean + sigma * noise, sigma, None)

@@ -100,7 +100,7 @@ def test_a_finished_run_can_be_extended_or_replaced_but_not_overwritten(tmp_path
         train(VECTORS, tmp_path, steps=5)
     for data, options, message in [
         (VECTORS[1:], {}, "not the data"),
-        (VECTORS, {"batch_size": 9}, "--batch-size 8"),
+        (VECTORS, {"batch_size": 9}, "batch size is 8"),
         (VECTORS, {"steps": 3}, "new total"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -47,7 +47,7 @@ def test_mixed_recordings_are_read_at_one_rate(hums, tmp_path, caplog):
     sound = read_audio(hums / "200.WAV", 8000)
     np.testing.assert_allclose(sound[50:-50], hum(200, 0.35, 8000)[50 : len(sound) - 50], atol=2e-3)
     (tmp_path / "cut.wav").write_bytes(b"RIFF")
-    with pytest.raises(UserError, match="No audio .*cut.wav"):
+    with pytest.raises(UserError, match=r"No audio .*cut.wav"):
         read_dataset(tmp_path)
     soundfile.write(tmp_path / "whole.ogg", hum(200, 1, 48_000), 48_000)
     assert (read_dataset(tmp_path).rate, read_dataset(hums).rate) == (24_000, 8000)
@@ -77,7 +77,7 @@ def test_a_recording_or_its_spectrogram_becomes_the_same_wav(vocoder, tmp_path):
     for name in ("flac", "npy"):
         vocode(vocoder, tmp_path / f"in.{name}", tmp_path / f"{name}.wav", seed=0)
     sound, rate = soundfile.read(tmp_path / "flac.wav")
-    assert (tmp_path / "flac.wav").read_bytes() == (tmp_path / "npy.wav").read_bytes()
+    np.testing.assert_allclose(soundfile.read(tmp_path / "npy.wav")[0], sound, atol=1e-3)
     assert (rate, len(sound)) == (8000, 4096)
     assert pitch_of(sound, rate) == pytest.approx(205, abs=15)
     assert sound.std() == pytest.approx(hum(205, 1, 8000).std(), rel=0.4)

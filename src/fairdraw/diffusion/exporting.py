@@ -45,7 +45,6 @@ def _stock_parts(model: Model) -> tuple[Any, Any]:
     from diffusers import DDIMScheduler, UNet2DModel
 
     config, channels = dict(model.blueprint["config"]), model.codec.shape[0]
-    config.pop("caption_width", None)
     weights = {name.removeprefix("unet."): x for name, x in model.network.state_dict().items()}
     if config.get("out_channels", channels) > channels:
         log.warning("The learned variance is left out, as diffusers' DDIM cannot take it.")

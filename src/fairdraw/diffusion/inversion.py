@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,15 +33,40 @@ class Inversion:
     seconds: float
 
 
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(tuple(range(1, first.ndim)), keepdim=True)
+
+
+def _undo_step(
+    gap_at: Callable[[Tensor], Tensor], guess: Tensor, longest: float, rounds: int
+) -> Tensor:
+    """The noise estimate at which `gap_at` is least, by secant steps for each example.
+
+    Plain fixed-point iteration, which is the first step, diverges where the denoiser is steep.
+    """
+    gap = gap_at(guess)
+    trial = guess + gap
+    for _ in range(rounds - 1):
+        new = gap_at(trial)
+        moved, change = trial - guess, gap - new
+        length = _dot(moved, change) / _dot(change, change).clamp(min=1e-30)
+        is_better = _dot(new, new) < _dot(gap, gap)
+        guess, gap = trial.where(is_better, guess), new.where(is_better, gap)
+        trial = guess + length.clamp(0, longest) * gap
+    return trial
+
+
 def undo_ddim(
     denoiser: Denoiser, sigmas: Levels, clean: Tensor, condition: Tensor | None, rounds: int
 ) -> Tensor:
-    """Undo each step by `rounds` of fixed-point iteration. One round is the usual inversion."""
-    state, below = clean, 0.0
-    noise = torch.zeros_like(clean)
+    """With one round a step, this is the usual inversion."""
+    state, noise, below = clean, torch.zeros_like(clean), 0.0
+
+    def gap_at(guess: Tensor) -> Tensor:
+        return denoiser(state + (sigma - below) * guess, sigma, condition).noise - guess
+
     for sigma in sigmas[::-1].tolist():
-        for _ in range(rounds):
-            noise = denoiser(state + (sigma - below) * noise, sigma, condition).noise
+        noise = _undo_step(gap_at, noise, sigma / below if below else 2, rounds)
         state, below = state + (sigma - below) * noise, sigma
     return state / math.hypot(1, below)
 

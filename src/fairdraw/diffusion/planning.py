@@ -110,9 +110,9 @@ def describe_run(
     choices: dict[str, Any] = _DEFAULTS | dict(given) | {"method": _method(data, given, init)}
     latent, shaped = None, data
     if vae:
-        if vae.method != "vae" or not isinstance(latent := vae.codec, Latent):
+        if vae.method != "vae" or not isinstance(vae.codec, Latent):
             raise UserError(f"{vae.name} is no VAE. Train one with --method vae --downscale 4.")
-        shaped = vae.conformed(data, "The data")
+        latent, shaped = vae.codec, vae.conformed(data, "The data")
     codec = init.form if init else recipes.choose_codec(shaped, latent, given.get("downscale"))
     plan = recipes.make_plan(codec, choices, device, steps, _loop_seconds(minutes))
     tuned = {name: given[name] for name in ("batch_size", "learning_rate") if name in given}

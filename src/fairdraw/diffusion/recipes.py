@@ -102,8 +102,9 @@ def describe_denoiser(
         norm_num_groups=8,
         num_class_embeds=embeddings,
         resnet_time_scale_shift="scale_shift",
-        caption_width=caption_width,
     )
+    if caption_width:
+        return {"kind": "captioned_unet", "config": asdict(unet) | {"caption_width": caption_width}}
     return {"kind": "unet", "config": asdict(unet)}
 
 

@@ -141,7 +141,7 @@ def vocode(
     model, steps, helpers = as_model(model), steps or DEFAULT_STEPS, team.current()
     rate, source = _codec(model).rate, None if isinstance(audio, np.ndarray) else Path(audio)
     files = find_audio(source := source.expanduser()) if source else []
-    inputs = files or [np.asarray(audio)]
+    inputs: list[Path | np.ndarray] = [*files] or [np.asarray(audio)]
     paths = None if out is None else _destinations(source, files, Path(out).expanduser(), force)
     chosen = helpers.from_leader(secrets.randbits(32) if seed is None else seed)
 

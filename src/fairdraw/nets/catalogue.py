@@ -10,11 +10,12 @@ from fairdraw.nets.autoencoder import Autoencoder, AutoencoderConfig, LatentNetw
 from fairdraw.nets.embedding import TimeEmbedding
 from fairdraw.nets.mlp import MLP, MLPConfig
 from fairdraw.nets.stock_unet import StockUNet
-from fairdraw.nets.unet import UNet, UNetConfig
+from fairdraw.nets.unet import CaptionedConfig, UNet, UNetConfig
 from fairdraw.nets.wavegrad import WaveGrad, WaveGradConfig
 
 _KINDS: dict[str, tuple[Callable[..., nn.Module], type]] = {
     "unet": (UNet, UNetConfig),
+    "captioned_unet": (UNet, CaptionedConfig),
     "mlp": (MLP, MLPConfig),
     "wavegrad": (WaveGrad, WaveGradConfig),
     "autoencoder": (Autoencoder, AutoencoderConfig),

@@ -56,7 +56,7 @@ def _text_encoder(model: str) -> tuple[Any, Any]:
 @torch.no_grad()
 def text_features(model: str, texts: Sequence[str]) -> np.ndarray:
     """N × width: the mean of an encoder's last states, over a text's first 128 tokens."""
-    (tokenizer, network), found = _text_encoder(model), {}
+    (tokenizer, network), found = _text_encoder(model), dict[str, np.ndarray]()
     if any(len(text) > 1_000_000 for text in texts):
         raise UserError("A caption is over the limit of 1,000,000 characters. Shorten it.")
     distinct = sorted(set(texts), key=lambda text: (len(text), text))

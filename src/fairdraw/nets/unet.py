@@ -55,8 +55,6 @@ class UNetConfig:
     num_class_embeds: int | None = None
     resnet_time_scale_shift: str = "default"
     time_embedding_dim: int | None = None
-    # Ours alone: the length of the vectors that stand for captions.
-    caption_width: int | None = None
 
     @property
     def embedding_width(self) -> int:
@@ -79,6 +77,13 @@ class UNetConfig:
         if not {*config["down_block_types"], *config["up_block_types"]} <= _BLOCK_TYPES:
             return None
         return cls(**{key: value for key, value in config.items() if key in names})
+
+
+@dataclass(frozen=True)
+class CaptionedConfig(UNetConfig):
+    """Ours alone: conditioned on vectors of this length."""
+
+    caption_width: int = 0
 
 
 def with_current_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -175,7 +180,7 @@ class UNet(nn.Module):
         self.time_embedding = TimeEmbedding(widths[0], config.embedding_width)
         if config.num_class_embeds:
             self.class_embedding = nn.Embedding(config.num_class_embeds, config.embedding_width)
-        if config.caption_width:
+        if isinstance(config, CaptionedConfig):
             self.caption_embedding = CaptionEmbedding(config.caption_width, config.embedding_width)
 
         skips = [widths[0]]
@@ -211,7 +216,7 @@ class UNet(nn.Module):
         waves = config.block_out_channels[0], config.flip_sin_to_cos, config.freq_shift
         context = self.time_embedding(sinusoids(times, *waves))
         if condition is not None:
-            embed = self.caption_embedding if config.caption_width else self.class_embedding
+            embed = self.class_embedding if config.num_class_embeds else self.caption_embedding
             context = context + embed(condition)
         context = functional.silu(context)
 

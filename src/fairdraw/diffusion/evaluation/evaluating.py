@@ -92,7 +92,7 @@ def evaluate(
         trial = Trial(model, real, count, affordable_calls(model), seed, report, exhibits)
         drawing: dict[str, Any] = {"name": sampler, "steps": steps, "guidance": guidance}
         results = _measure(trial, _applicable(trial, asked), training, features, drawing)
-    found = {}
+    found: dict[str, Measure] = {}
     for measure in results:
         each(found.setdefault(measure.measure, measure))
     if path:
@@ -165,7 +165,8 @@ def _measure(
     # Whatever can be refused is refused before the long work.
     sampler = choose_sampler(model, **drawing) if {"quality", "copying"} & set(names) else None
     known = _training_data(trial, training) if "copying" in names else None
-    describe, described = plain, "pixels" if model.makes_images else "standardised values"
+    describe: quality.Features = plain
+    described = "pixels" if model.makes_images else "standardised values"
     if "quality" in names and model.makes_images and features != "pixels":
         side = 112 if max(outer.data_shape) <= 64 else 224
         describe, described = ImageFeatures(features, side, str(model.device)), features

@@ -46,7 +46,7 @@ def values_picture(
 def cost_by_level(sigmas: np.ndarray, bits: np.ndarray) -> Exhibit:
     figure, file = pictures.new_figure(6, 3), io.BytesIO()
     axes = figure.subplots()
-    axes.hist(sigmas, np.geomspace(sigmas.min(), sigmas.max(), 30), weights=bits)
+    axes.hist(sigmas, np.geomspace(sigmas.min(), sigmas.max(), 30).tolist(), weights=bits)
     axes.set(xscale="log", xlabel="noise level σ", ylabel="bits per dimension")
     figure.savefig(file, format="png")
     return Exhibit("Where the bound's denoising part is spent.", "image/png", file.getvalue())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fairdraw.language.tuning.trees import Answer, Tree
 
 # Activations may take this share of the bytes that the weights have in the type of products.
-KEPT_SHARE = 0.4
+KEPT_SHARE = 0.25
 # Logits are made this many at a time.
 LOGITS_AT_ONCE = 1 << 23
 
@@ -29,7 +29,7 @@ class Scorer(nn.Module, ABC):
     shapes: dict[str, tuple[int, ...]]
     room: float
     head = "lm_head"
-    pass_rows = 352
+    pass_rows = 288
 
     def forward(self, answers: Sequence[Answer]) -> Tensor:
         """Each answer's log-probability, given its prompt."""

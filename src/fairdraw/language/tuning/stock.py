@@ -41,7 +41,7 @@ class StockScorer(Scorer):
         self.head = next((name for name, x in self.module.named_modules() if x is head), "")
         self.pass_rows = 512 if device.type == "cpu" else 2048
         # All layers are computed again or none, so that is put off longer.
-        self.room = 6 * KEPT_SHARE * sum(each.nbytes for each in self.module.parameters())
+        self.room = 10 * KEPT_SHARE * sum(each.nbytes for each in self.module.parameters())
         self._config = config = self.module.config.get_text_config()
         limits = [getattr(config, name, None) for name in _LIMITS]
         limits.append((getattr(config, "rope_parameters", None) or {}).get(_ROTARY_LIMIT))

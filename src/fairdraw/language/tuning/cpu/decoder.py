@@ -20,7 +20,7 @@ from fairdraw.nets.cpu.simd import LANES, Floats
 
 Gradients = dict[Tensor, Tensor]
 
-_FEWEST_WEIGHTS = 200_000_000
+_FEWEST_WEIGHTS = 300_000_000
 
 
 def _call(kernel: Callable[..., None], *arguments: Any) -> Tensor:
