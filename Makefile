@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: $(VENV)/runtime.stamp
 	$(BIN)/fairdraw demo
 
+# Waiting threads must sleep, or the two workers would spin against each other.
 test: $(VENV)/dev.stamp
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 check: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

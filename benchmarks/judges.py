@@ -12,9 +12,10 @@ def train_judge(images, labels, epochs=2):
         layers += [nn.Conv2d(inputs, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()]
         layers.append(nn.MaxPool2d(2))
     tail = nn.Flatten(), nn.Dropout(0.2), nn.LazyLinear(int(labels.max()) + 1)
-    network = nn.Sequential(*layers, *tail).to(memory_format=torch.channels_last)
+    network = nn.Sequential(*layers, *tail)
     images, labels = torch.tensor(images), torch.tensor(labels)
     network(images[:2])
+    network.to(memory_format=torch.channels_last)
     batches = [rows for _ in range(epochs) for rows in torch.randperm(len(images)).split(64)]
     optimiser = torch.optim.AdamW(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, len(batches))

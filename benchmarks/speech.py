@@ -15,7 +15,7 @@ from fairdraw.files.audio import find_audio, read_audio
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="has train/DIGIT/*.wav and test/DIGIT/*.wav")
 parser.add_argument("run", type=Path, help="a finished one is kept")
-parser.add_argument("--minutes", type=float, default=6)
+parser.add_argument("--minutes", type=float, default=4)
 args = parser.parse_args()
 
 if not args.run.exists():

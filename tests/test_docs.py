@@ -22,6 +22,12 @@ def test_the_python_page_runs_as_written(tmp_path, monkeypatch):
     assert Path("points.csv").read_text().startswith("x0,x1\n")
 
 
+def test_the_evaluating_page_runs_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = run_page("evaluating.md")["measures"]["ode_bits_per_dim"]
+    assert abs(found.estimate - 2.05) < 4 * found.se
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):

@@ -13,6 +13,7 @@ from fairdraw.diffusion.loading import Source
 from fairdraw.diffusion.model import Model
 from fairdraw.errors import UserError, require_between
 from fairdraw.files import tables
+from fairdraw.files.arrays import read_array
 from fairdraw.files.datasets import Dataset, read_dataset
 
 Given = Source | np.ndarray
@@ -27,11 +28,14 @@ def read_like(model: Model, source: Given, what: str) -> Dataset:
 
 def _read(model: Model, source: Given) -> Dataset:
     shape = tuple(model.codec.data_shape)
+    path = None if isinstance(source, np.ndarray) else Path(source).expanduser()
+    if path and path.is_file() and path.suffix.lower() == ".npy":
+        source = read_array(path)
     if isinstance(source, np.ndarray) and source.shape in (shape, shape[-2:]):
         source = source[None]
     size = (shape[1], shape[2]) if model.makes_images else None
     columns = model.origin.get("reading", {}).get("columns") or ()
-    is_table = not isinstance(source, np.ndarray) and tables.is_table(Path(source))
+    is_table = path and tables.is_table(path)
     return read_dataset(
         source, size=size, columns=columns if is_table else (), use_classes=False, one_image=True
     )

@@ -28,7 +28,6 @@ class Inversion:
 
     noise: np.ndarray
     steps: int
-    guidance: float
     error: float
     seconds: float
 
@@ -117,4 +116,4 @@ def invert(
     if path:
         with atomic_path(path) as staged, staged.open("wb") as file:
             np.save(file, found)
-    return Inversion(found, sampler.steps, 1.0, float(np.mean(errors)), time.monotonic() - started)
+    return Inversion(found, sampler.steps, float(np.mean(errors)), time.monotonic() - started)

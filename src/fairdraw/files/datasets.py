@@ -103,6 +103,7 @@ def read_dataset(
     require_between("--rate", rate, audio.LOWEST_RATE, audio.HIGHEST_RATE)
     if not all(1 <= side <= MAX_SIDE for side in size or (longest_side,)):
         raise UserError(f"Image sides must be from 1 to {MAX_SIDE} pixels. Try --size 64.")
+    size = (size[0], size[1]) if size else None  # a run stores it as a list
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     try:
         if path and path.is_file() and is_table(path):

@@ -16,6 +16,8 @@ from fairdraw.diffusion.evaluation.trial import Measure, Trial
 from fairdraw.files.pictures import to_bytes
 
 _FEWEST_TIMES, _MOST_TIMES = 12, 200
+# Photos differ by about a bit, so a standard error of 0.05 takes some 500 of them.
+_BOUND_SHARE = 1.7
 _VAE_DRAWS = 64
 # A gradient costs about this many calls, and the ODE gets half of a measure's.
 _ODE_CALLS = 2 * 2.3
@@ -53,7 +55,7 @@ class _Data:
 def variational_bound(trial: Trial) -> Iterator[Measure]:
     """Each example tries the decoder, and one time step from each slice of the schedule."""
     model, generator = trial.model, torch.Generator().manual_seed(trial.seed)
-    count = len((data := _Data(trial, trial.affordable(_FEWEST_TIMES + 1))).rows)
+    count = len((data := _Data(trial, trial.affordable((_FEWEST_TIMES + 1) / _BOUND_SHARE))).rows)
     tries = int(np.clip(trial.calls / count, _FEWEST_TIMES, _MOST_TIMES))
     chances = likelihood.time_chances(model)
     shares = (np.arange(tries) + torch.rand(count, tries, generator=generator).numpy()) / tries
