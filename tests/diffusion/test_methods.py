@@ -114,7 +114,14 @@ def test_a_vae_of_vectors_bounds_their_entropy(tmp_path):
 @pytest.mark.parametrize("downscale", [None, 2])
 def test_images_pass_through_a_vae_and_are_drawn_in_its_space(bars_folder, tmp_path, downscale):
     small = {"network": "tiny", "batch_size": 16}
-    train(bars_folder, tmp_path / "vae", method="vae", downscale=downscale, steps=250 if downscale else 700, **small)
+    train(
+        bars_folder,
+        tmp_path / "vae",
+        method="vae",
+        downscale=downscale,
+        steps=250 if downscale else 700,
+        **small,
+    )
     again = sample(tmp_path / "vae", image=bars_folder, seed=0).samples.values
     assert np.abs(again - read_dataset(bars_folder).values()).mean() < 0.1
     train(bars_folder, tmp_path / "run", vae=tmp_path / "vae", steps=250, **small)

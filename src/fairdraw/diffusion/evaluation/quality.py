@@ -1,7 +1,6 @@
 """How a model's samples compare with real data, and whether they are copies."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -71,7 +70,10 @@ def copying(
     }
     for (measure, note), ratios in zip(notes.items(), (ours, theirs), strict=True):
         share = mean(copies := (ratios < _COPY_RATIO).astype(float), 0 * copies, [], lam=0)
-        yield replace(Measure.mean(measure, copies, note), lower=share.lower, upper=share.upper)
+        # Its interval has a width even when no copy is found.
+        yield Measure(
+            float(copies.mean()), share.se, share.lower, share.upper, measure, len(copies), note
+        )
     if trial.model.makes_images:
         worst = ours.argsort()[:_SHOWN]
         rows = [samples[worst], *map(training.values, places[worst, :_SHOWN_NEIGHBOURS].T)]
