@@ -73,7 +73,7 @@ def test_the_codec_whitens_a_sound_and_gives_it_back(rate):
 
 def test_a_recording_or_its_spectrogram_becomes_the_same_wav(vocoder, tmp_path):
     soundfile.write(tmp_path / "in.flac", hum(205, 0.512, 16_000), 16_000)
-    np.save(tmp_path / "in.npy", mel_spectrogram(vocoder, tmp_path / "in.flac").T)
+    np.save(tmp_path / "in.npy", mel_spectrogram(vocoder, tmp_path / "in.flac"))
     for name in ("flac", "npy"):
         vocode(vocoder, tmp_path / f"in.{name}", tmp_path / f"{name}.wav", seed=0)
     sound, rate = soundfile.read(tmp_path / "flac.wav")

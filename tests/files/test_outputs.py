@@ -75,7 +75,7 @@ def test_stored_files_are_checked_for_kind_version_and_damage(tmp_path):
     path = tmp_path / "file"
     TensorFormat("run", 2).write(path, {"a": 1}, {"x/y": np.eye(2).T, "z": np.array(3.0)})
     description, arrays = TensorFormat("run", 2).read(path, "x/")
-    assert (description, list(arrays)) == ({"a": 1}, ["y"])
+    assert (description, list(arrays)) == ({"a": 1}, ["x/y"])
     with pytest.raises(UserError, match="Upgrade"):
         TensorFormat("run", 1).read(path)
     with pytest.raises(UserError, match="not a fairdraw key"):

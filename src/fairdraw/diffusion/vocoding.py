@@ -68,7 +68,6 @@ def _read(model: Model, source: Path | np.ndarray) -> tuple[Tensor, int]:
     if source.ndim == 1:
         return codec.mel(codec.padded(source)), len(source)
     mel = source[0] if source.ndim == 3 and len(source) == 1 else source
-    mel = mel.T if len(mel) != codec.bands else mel
     lowest, highest = _LOG_MEL_RANGE
     if mel.shape[:-1] != (codec.bands,) or not lowest < mel.min() < 0 < highest - mel.max():
         raise UserError(
