@@ -61,9 +61,11 @@ class AesScores(Scores):
     def _counter_blocks(self, contexts: Ids) -> Ids:
         state: Ids = np.empty((len(contexts) + 1, 4), "<u4")
         for start in range(0, self.width, 4):
-            block = np.ascontiguousarray(contexts[:, start : start + 4], "<u4")
+            block = contexts[:, start : start + 4].astype("<u4", copy=False)
             if block.shape[1] < 4:
                 block = np.pad(block, ((0, 0), (0, 4 - block.shape[1])))
+            elif block.strides[1] == 4:  # NumPy copies short rows ten times as fast as one item
+                block = block.view("V16").copy().view("<u4")
             self._encrypt(self._context_key, block ^ state[:-1] if start else block, state)
         return state[:-1]
 

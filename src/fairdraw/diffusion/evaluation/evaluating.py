@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.nn.functional import adaptive_avg_pool2d
 
 from fairdraw.diffusion.calibration import affordable_calls
 from fairdraw.diffusion.codecs import Latent
@@ -32,6 +33,8 @@ Data = Source | np.ndarray | Dataset
 
 MEASURES = ("bound", "ode", "quality", "copying")
 MAX_COUNT = 10_000
+# Larger images are shrunk to this before their pixels are compared.
+_PLAIN_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -160,7 +163,10 @@ def _measure(
     outer = model.codec.outer if isinstance(model.codec, Latent) else model.codec
 
     def plain(values: np.ndarray) -> np.ndarray:
-        return outer.encode(values).flatten(1).numpy()
+        tensors = outer.encode(values)
+        if model.makes_images:
+            tensors = adaptive_avg_pool2d(tensors, [min(x, _PLAIN_SIDE) for x in outer.shape[1:]])
+        return tensors.flatten(1).numpy()
 
     # Whatever can be refused is refused before the long work.
     sampler = choose_sampler(model, **drawing) if {"quality", "copying"} & set(names) else None

@@ -13,6 +13,7 @@ from fairdraw.progress import Progress, Report
 from fairdraw.stats import Estimate
 
 FEWEST, MOST = 8, 1000
+_MOST_VALUES = 2**25
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Trial:
     exhibits: list[Exhibit] = field(default_factory=list)
 
     def affordable(self, calls_each: float) -> int:
-        return self.count or int(np.clip(self.calls / calls_each, FEWEST, MOST))
+        fitting = _MOST_VALUES / math.prod(self.model.codec.data_shape)
+        return self.count or int(np.clip(min(self.calls / calls_each, fitting), FEWEST, MOST))
 
     def rows(self, count: int) -> np.ndarray:
         """Random examples of the data. Every measure takes the first of the same order."""
