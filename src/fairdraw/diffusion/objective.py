@@ -22,7 +22,7 @@ UNLABELLED_SHARE = 0.1
 _BOUND_WEIGHT = 0.001
 # An autoencoder of small codes trains on crops of this side.
 CROP = 64
-SEGMENT_FRAMES, _MARGIN_FRAMES = 16, 4
+_SEGMENT_FRAMES, _MARGIN_FRAMES = 16, 4
 _ROWS_AT_ONCE = 256
 
 
@@ -119,13 +119,13 @@ class Vocoding:
     sound: np.ndarray
 
     def __len__(self) -> int:
-        return max(1, len(self.sound) // (SEGMENT_FRAMES * self.codec.hop))
+        return max(1, len(self.sound) // (_SEGMENT_FRAMES * self.codec.hop))
 
     def batch(self, indices: np.ndarray, generator: torch.Generator) -> list[Tensor]:
         codec, count, hop = self.codec, len(indices), self.codec.hop
-        starts = (indices + torch.rand(count, generator=generator).numpy()) * SEGMENT_FRAMES * hop
+        starts = (indices + torch.rand(count, generator=generator).numpy()) * _SEGMENT_FRAMES * hop
         places = starts.astype(int)[:, None] + np.arange(
-            (SEGMENT_FRAMES + 2 * _MARGIN_FRAMES) * hop
+            (_SEGMENT_FRAMES + 2 * _MARGIN_FRAMES) * hop
         )
         sounds = torch.from_numpy(self.sound[places % len(self.sound)])
         mel = codec.mel(sounds)

@@ -144,8 +144,10 @@ def train(
         raise UserError(f"{out} is inside the data, and would be read as data. Change --out.")
 
     with run.claimed(resume, force), torch.random.fork_rng([]):
-        prepare = _resumed if resume else _begun
-        description, dataset, state = prepare(run, data, choices, reading, place, minutes, steps)
+        if resume:
+            description, dataset, state = _resumed(run, data, choices, reading, minutes, steps)
+        else:
+            description, dataset, state = _begun(data, choices, reading, place, minutes, steps)
         model, dataset, trainer = _trainer(description, dataset, state, place)
         if resume:
             trainer.restore(state)
@@ -184,7 +186,6 @@ Prepared = tuple[dict[str, Any], Dataset, dict[str, np.ndarray]]
 
 
 def _begun(
-    run: Run,
     data: Data,
     choices: Mapping[str, Any],
     reading: Mapping[str, Any],
@@ -211,7 +212,6 @@ def _resumed(
     data: Data,
     choices: Mapping[str, Any],
     reading: Mapping[str, Any],
-    device: torch.device,
     minutes: float | None,
     steps: int | None,
 ) -> Prepared:

@@ -165,7 +165,8 @@ def _measure(
     def plain(values: np.ndarray) -> np.ndarray:
         tensors = outer.encode(values)
         if model.makes_images:
-            tensors = adaptive_avg_pool2d(tensors, [min(x, _PLAIN_SIDE) for x in outer.shape[1:]])
+            height, width = (min(side, _PLAIN_SIDE) for side in outer.shape[1:])
+            tensors = adaptive_avg_pool2d(tensors, (height, width))
         return tensors.flatten(1).numpy()
 
     # Whatever can be refused is refused before the long work.
