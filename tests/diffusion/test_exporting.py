@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import DDIMScheduler, DiffusionPipeline, UNet2DModel
+from diffusers import DDIMScheduler, DDPMPipeline, DiffusionPipeline, UNet2DModel
 
 from fairdraw.diffusion import calibrate, export, sample, train
 from fairdraw.diffusion.scheduler import CalibratedScheduler
@@ -65,9 +65,11 @@ def test_what_diffusers_cannot_express_is_refused(tmp_path, data, method, reason
         export(tmp_path / "run", tmp_path / "out")
 
 
-def test_the_calibrated_solver_runs_in_a_stock_pipeline(checkpoint, empty_cache):
-    folder, pipeline = checkpoint()
-    pipeline.scheduler = CalibratedScheduler(str(folder))
+def test_the_calibrated_solver_runs_in_a_stock_pipeline(tmp_path, empty_cache):
+    train(IMAGES, tmp_path / "run", steps=30, network="tiny", batch_size=4)
+    folder = export(tmp_path / "run", tmp_path / "out").out
+    unet = UNet2DModel.from_pretrained(folder, subfolder="unet")
+    pipeline = DDPMPipeline(unet, CalibratedScheduler(str(folder)))
     with pytest.raises(UserError, match="fairdraw calibrate"):
         from_pipeline(pipeline, num_inference_steps=4)
     calibrate(folder, 4, calls=1)

@@ -79,7 +79,8 @@ def test_a_recording_or_its_spectrogram_becomes_the_same_wav(vocoder, tmp_path):
     sound, rate = soundfile.read(tmp_path / "flac.wav")
     np.testing.assert_allclose(soundfile.read(tmp_path / "npy.wav")[0], sound, atol=1e-3)
     assert (rate, len(sound)) == (8000, 4096)
-    assert pitch_of(sound, rate) == pytest.approx(205, abs=15)
+    # A spectrogram places a pitch to within one of its frequencies.
+    assert pitch_of(sound, rate) == pytest.approx(205, abs=rate / 256)
     assert sound.std() == pytest.approx(hum(205, 1, 8000).std(), rel=0.4)
 
 
