@@ -13,6 +13,7 @@ from fairdraw.diffusion import (
     vocode,
     vocoding,
 )
+from fairdraw.diffusion.objective import objective_for
 from fairdraw.diffusion.spectrograms import Waveform
 from fairdraw.errors import UserError
 from fairdraw.files.audio import read_audio
@@ -84,15 +85,23 @@ def test_a_recording_or_its_spectrogram_becomes_the_same_wav(vocoder, tmp_path):
     assert sound.std() == pytest.approx(hum(205, 1, 8000).std(), rel=0.4)
 
 
-def test_training_brings_the_sound_nearer(vocoder, hums, tmp_path):
-    untrained = train(hums, tmp_path / "run", steps=1, network="tiny").run
-    before, after = (
-        evaluate(x, hums, tmp_path / "a.html", force=True) for x in (untrained, vocoder)
-    )
-    assert (
-        after.measures["spectral_distance"].estimate < before.measures["spectral_distance"].estimate
-    )
-    assert "data:audio/wav" in after.report.read_text("utf-8")
+def test_training_lowers_the_loss_on_the_same_batch(vocoder, hums):
+    objective = objective_for(vocoder, read_dataset(hums))
+    batch = objective.batch(np.arange(200), torch.Generator().manual_seed(0))
+
+    def losses(network):
+        rows = ([part[row : row + 1] for part in batch] for row in range(200))
+        return np.array([objective.loss(network, *row)[0].item() for row in rows])
+
+    gains = losses(lambda sound, *_: 0 * sound) - losses(vocoder.network)
+    assert gains.mean() > 4 * gains.std() / 200**0.5
+
+
+def test_the_report_holds_both_distances_and_sounds(vocoder, hums, tmp_path):
+    result = evaluate(vocoder, hums, tmp_path / "a.html")
+    for name in ("spectral_distance", "griffin_lim_spectral_distance"):
+        assert result.measures[name].lower > 0
+    assert result.report.read_text("utf-8").count("data:audio/wav") == 9
 
 
 def test_a_long_sound_is_made_in_stretches_without_seams(vocoder, monkeypatch):

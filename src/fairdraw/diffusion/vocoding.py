@@ -97,7 +97,9 @@ def synthesise(model: Model, mel: Tensor, steps: int, draws: Draws) -> Tensor:
     solver = FirstOrder(np.geomspace(_HIGHEST_LEVEL, lowest, steps), 1, "large")
     for step in solve(denoise, solver, next(fresh), None, fresh.__next__):
         result = step.result
-    return codec.decode(result.cpu(), mel)
+    sound = codec.decode(result.cpu(), mel)
+    # Few steps leave the sound too quiet, so each band is brought to its given level.
+    return codec.decode(sound[:, None], mel - codec.mel(sound))
 
 
 def _destinations(source: Path | None, files: list[Path], out: Path, force: bool) -> list[Path]:
