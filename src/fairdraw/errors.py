@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+_FLAGS = {"label": "class"}
+
 
 class UserError(Exception):
     """Bad input or options. The message names the cause and the remedy."""
@@ -16,3 +18,9 @@ def require_between(option: str, value: float | None, lowest: float, highest: fl
 def require_choice(option: str, value: str | None, choices: Collection[str]) -> None:
     if value is not None and value not in choices:
         raise UserError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def refuse_options(given: Collection[str], unused: Collection[str], reason: str) -> None:
+    """Names are Python's, such as `time_steps`."""
+    for name in (name for name in unused if name in given):
+        raise UserError(f"{reason}. Leave out --{_FLAGS.get(name, name).replace('_', '-')}.")

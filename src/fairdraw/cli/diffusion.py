@@ -52,7 +52,7 @@ def train(
         Path,
         Argument(
             metavar="DATA",
-            help="A folder of images or audio, a .npy, .npz or IDX file, or a table.",
+            help="A folder of images, audio or texts, a text, .npy, .npz or IDX file, or a table.",
         ),
     ],
     out: Annotated[Path, Option(metavar="RUN", help="The run folder.")],
@@ -60,7 +60,10 @@ def train(
     steps: Annotated[int | None, Option(help="Optimiser steps, instead of --minutes.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue RUN by its stored plan.")] = False,
     init: Annotated[
-        str | None, Option(metavar="MODEL", help="Start from this run or DDPM checkpoint.")
+        str | None,
+        Option(
+            metavar="MODEL", help="Start from this run, DDPM checkpoint or masked language model."
+        ),
     ] = None,
     rank: Annotated[
         int | None, Option(help="With --init: train only a LoRA adapter of this rank.")
@@ -75,7 +78,11 @@ def train(
         Option("--classes/--no-classes", help="Use class folders and labels. Default: yes."),
     ] = None,
     method: Annotated[
-        str | None, Option(help="diffusion, flow, vae or wavegrad. Default: by the data.")
+        str | None,
+        Option(
+            help="diffusion, flow, vae, maskgit, masked, mask-predict, embedding or wavegrad. "
+            "Default: by the data."
+        ),
     ] = None,
     recipe: Annotated[
         str | None,
@@ -85,7 +92,8 @@ def train(
         str | None, Option(metavar="RUN", help="Train in the latent space of this VAE.")
     ] = None,
     downscale: Annotated[
-        int | None, Option(help="With --method vae: codes are images 2, 4, 8 or 16 times smaller.")
+        int | None,
+        Option(help="For vae and maskgit: codes are images 2, 4, 8 or 16 times smaller."),
     ] = None,
     captions: Annotated[
         bool | None,
@@ -95,6 +103,12 @@ def train(
         str | None, Option(metavar="MODEL", help="For captions. Default: all-MiniLM-L6-v2.")
     ] = None,
     rate: Annotated[int | None, Option(help="Audio's sampling rate. Default: the files'.")] = None,
+    vocabulary: Annotated[
+        str | None, Option(help="For text: characters, words, subwords, or a number of subwords.")
+    ] = None,
+    length: Annotated[
+        int | None, Option(help="Tokens of text seen at once. Default: 128; for pairs 256.")
+    ] = None,
     network: Annotated[
         str | None, Option(help="tiny, small, medium or large. Default: by the budget.")
     ] = None,
@@ -111,7 +125,7 @@ def train(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a diffusion model, a flow or a VAE on images or vectors, or a vocoder on audio."""
+    """Train a generative model on images, vectors, audio, text or pairs of texts."""
     from fairdraw.diffusion import train
 
     with shared_work() as report:
@@ -130,6 +144,8 @@ def train(
             captions=captions,
             text_encoder=text_encoder,
             rate=rate,
+            vocabulary=vocabulary,
+            length=length,
             network=network,
             time_steps=time_steps,
             batch_size=batch_size,

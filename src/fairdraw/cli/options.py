@@ -20,7 +20,13 @@ Guidance = Annotated[
     float | None, Option(help="Classifier-free guidance scale; 1 is none. Default: the model's.")
 ]
 NetworkCalls = Annotated[int | None, Option(help="Network calls per sample.")]
-SamplerName = Annotated[str, Option(help="auto, calibrated, multistep, ddim, ddpm, sde or ode.")]
+SamplerName = Annotated[
+    str,
+    Option(
+        help="auto, calibrated, multistep, ddim, ddpm, sde or ode; for masked tokens random, "
+        "confident or remask."
+    ),
+]
 Precision = Annotated[str, Option(help="float32, or for a GPU float16 or bfloat16.")]
 
 AdapterName = Annotated[

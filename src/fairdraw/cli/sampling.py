@@ -1,5 +1,6 @@
 """The commands `sample` and `invert`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,15 +23,23 @@ from fairdraw.errors import UserError
 def sample(
     model: ModelName,
     out: Annotated[
-        Path, Option(help="A folder (a file per image), a .png grid, a .npy, .csv, .txt or .wav.")
-    ],
+        Path | None,
+        Option(
+            help="A folder, a .png grid, a .npy, .csv, .txt or .wav. Without it, text is printed."
+        ),
+    ] = None,
     count: Annotated[int | None, Option(help="Default: 16, or one per given input.")] = None,
     steps: NetworkCalls = None,
     sampler: SamplerName = "auto",
     label: Annotated[str | None, Option("--class", help="The class of every sample.")] = None,
-    prompt: Annotated[str | None, Option(help="The caption of every sample.")] = None,
+    prompt: Annotated[
+        str | None,
+        Option(
+            "--prompt", "--source", help="A caption, a text to continue or fill in, or a source."
+        ),
+    ] = None,
     prompts: Annotated[
-        Path | None, Option(metavar="TABLE", help="Captions to take in turn: a column prompt.")
+        Path | None, Option(metavar="TABLE", help="Several, in turn: a column prompt, or source.")
     ] = None,
     image: Annotated[
         Path | None, Option(help="Start from this image, or a folder, array or table of examples.")
@@ -51,8 +60,17 @@ def sample(
         bool | None, Option("--clip/--no-clip", help="Clip each predicted image to [-1, 1].")
     ] = None,
     noise: Annotated[Path | None, Option(help="A .npy of standard normal starts.")] = None,
+    temperature: Annotated[
+        float | None, Option(help="For tokens; 0 is greedy. Default: 1; for mask-predict 0.")
+    ] = None,
+    length: Annotated[int | None, Option(help="Tokens of text to write after the prompt.")] = None,
+    gap: Annotated[str | None, Option(help="Marks a token to fill in. Default: _")] = None,
+    candidates: Annotated[int | None, Option(help="Targets to choose the best of.")] = None,
+    clamp: Annotated[
+        float | None, Option(help="The last share of the steps that snap to embeddings.")
+    ] = None,
     trajectory: Annotated[
-        Path | None, Option(help="A .png strip or .gif of the states and predicted images.")
+        Path | None, Option(help="Show each step: a .png strip, a .gif, or for text a .txt.")
     ] = None,
     batch_size: Annotated[int | None, Option(help="Samples per pass; changes no sample.")] = None,
     seed: Annotated[int | None, Option(help="Default: a new one, which is printed.")] = None,
@@ -61,8 +79,9 @@ def sample(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Draw samples from a run or a DDPM checkpoint, edit images, or vocode audio."""
-    from fairdraw.diffusion import load_model, sample, vocode
+    """Draw samples from a run or a DDPM checkpoint, edit images or text, or vocode audio."""
+    from fairdraw.diffusion import TokenModel, load_model, sample, vocode
+    from fairdraw.files.text_outputs import separator
 
     drawing: dict[str, Any] = {
         "count": count,
@@ -77,6 +96,11 @@ def sample(
         "variance": variance,
         "clip": clip,
         "noise": noise,
+        "temperature": temperature,
+        "length": length,
+        "gap": gap,
+        "candidates": candidates,
+        "clamp": clamp,
         "trajectory": trajectory,
         "batch_size": batch_size,
     }
@@ -84,20 +108,30 @@ def sample(
         raise UserError("A vocoder takes --steps and --seed. Leave out the other options.")
     with shared_work() as report:
         loaded = load_model(model, device=device, precision=precision)
+        kind = loaded.kind if isinstance(loaded, TokenModel) else None
+        if out is None and kind not in ("text", "pairs"):
+            raise UserError("Give --out: a folder, or a file such as samples.png.")
         common: dict[str, Any] = {"steps": steps, "seed": seed, "force": force, "report": report}
         if audio:
             fields = vars(vocode(loaded, audio, out, **common))
         else:
             fields = vars(sample(loaded, out, sampler=sampler, **common, **drawing))
-    shown = {name: x for name, x in fields.items() if name not in ("samples", "sounds")}
+    shown = {name: x for name, x in fields.items() if name not in ("samples", "sounds", "texts")}
     how = "" if audio else f"{fields['sampler']}, "
-    show(
-        as_json,
-        shown | {"out": out},
-        f"Wrote {fields['count']:,} {'sounds' if audio else 'samples'} to {out} in "
-        f"{fields['seconds']:.1f} s ({how}{fields['network_calls']} network calls, seed "
-        f"{fields['seed']}).",
+    summary = (
+        f"in {fields['seconds']:.1f} s ({how}{fields['network_calls']} network calls, seed "
+        f"{fields['seed']})."
     )
+    if out is None:
+        show(
+            as_json,
+            shown | {"texts": fields["texts"]},
+            separator(kind == "pairs").join(fields["texts"]),
+        )
+        print(f"Sampled {summary}", file=sys.stderr)
+    else:
+        what = f"{fields['count']:,} {'sounds' if audio else 'samples'}"
+        show(as_json, shown | {"out": out}, f"Wrote {what} to {out} {summary}")
 
 
 def invert(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fairdraw.diffusion.conditioning import Conditioned
 from fairdraw.diffusion.model import Model
 from fairdraw.errors import UserError
 from fairdraw.files.adapters import Adapter
@@ -16,12 +17,15 @@ from fairdraw.files.names import listing
 from fairdraw.nets import lora
 from fairdraw.nets.stock_unet import StockUNet
 from fairdraw.training.plan import Plan
+from fairdraw.training.run import part_of
 
 
-def reading_for(base: Model, asked: Mapping[str, Any], keeps_conditions: bool) -> dict[str, Any]:
+def reading_for(
+    base: Conditioned, asked: Mapping[str, Any], keeps_conditions: bool
+) -> dict[str, Any]:
     """The options that read data in the model's form."""
     reading = dict(asked)
-    if base.waveform:
+    if isinstance(base, Model) and base.waveform:
         if reading.setdefault("rate", base.waveform.rate) != base.waveform.rate:
             raise UserError(f"{base.name} is for {base.waveform.rate} Hz. Leave out --rate.")
     elif base.makes_images:
@@ -73,6 +77,15 @@ def frozen_weights(network: torch.nn.Module) -> dict[str, np.ndarray]:
     """What a run must store beside its trainable weights, to stand without its base model."""
     tensors = network.state_dict(keep_vars=True)
     return {name: x.numpy(force=True) for name, x in tensors.items() if not x.requires_grad}
+
+
+def as_constants(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"constants/{name}": weight for name, weight in weights.items()}
+
+
+def load_constants(network: torch.nn.Module, state: Mapping[str, np.ndarray]) -> None:
+    given = {name: torch.tensor(x) for name, x in part_of(state, "constants").items()}
+    network.load_state_dict(given, strict=False)
 
 
 def export_adapter(

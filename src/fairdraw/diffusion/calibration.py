@@ -12,7 +12,7 @@ from torch import Tensor
 from fairdraw.diffusion.calibration_store import Calibration, CalibrationStore
 from fairdraw.diffusion.denoiser import Denoiser, Prediction
 from fairdraw.diffusion.fitting import MOST_TRIALS, Solutions, fit_solver, search_levels
-from fairdraw.diffusion.loading import Source, as_model
+from fairdraw.diffusion.loading import AnyModel, Source, as_model
 from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.randomness import MAX_SEED, Draws
 from fairdraw.diffusion.solvers import Multistep
@@ -106,7 +106,7 @@ def _in_batches(model: Model, guidance: float, effort: Effort, report: Report) -
 
 
 def calibrate(
-    model: Model | Source,
+    model: AnyModel | Source,
     steps: int | Sequence[int] | None = None,
     *,
     guidance: float | None = None,

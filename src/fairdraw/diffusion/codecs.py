@@ -30,6 +30,11 @@ def _padded(images: Tensor, shape: Sequence[int]) -> Tensor:
     return functional.pad(images, (0, right, 0, below), "replicate")
 
 
+def in_parts(tensors: Tensor, shape: Sequence[int]) -> Sequence[Tensor]:
+    """Few enough at a time for an autoencoder's activations on data of this shape."""
+    return tensors.split(max(1, 2**17 // int(np.prod(shape))))
+
+
 @dataclass(frozen=True)
 class Pixels:
     """Images, with edges repeated until a network can halve them evenly."""
@@ -112,9 +117,7 @@ class Latent:
         return self.autoencoder.log_scale.new_tensor(self.mean).view(-1, *[1] * len(self.shape[1:]))
 
     def _parts(self, tensors: Tensor) -> Sequence[Tensor]:
-        """Few enough at a time for the autoencoder's full-size activations."""
-        rows = max(1, 2**17 // int(np.prod(self.outer.shape)))
-        return tensors.to(self.autoencoder.log_scale.device).split(rows)
+        return in_parts(tensors.to(self.autoencoder.log_scale.device), self.outer.shape)
 
     @torch.no_grad()
     def encode(self, values: np.ndarray) -> Tensor:

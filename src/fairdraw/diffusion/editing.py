@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fairdraw.diffusion.codecs import Codec
+from fairdraw.diffusion.conditioning import Conditioned
 from fairdraw.diffusion.denoiser import Denoiser, Prediction
 from fairdraw.diffusion.loading import Source
 from fairdraw.diffusion.model import Model
@@ -21,12 +22,12 @@ Given = Source | np.ndarray
 _DEFAULT_STRENGTH = 0.5
 
 
-def read_like(model: Model, source: Given, what: str) -> Dataset:
+def read_like(model: Conditioned, source: Given, what: str) -> Dataset:
     """Images or vectors in the model's shape."""
     return model.conformed(_read(model, source), what)
 
 
-def _read(model: Model, source: Given) -> Dataset:
+def _read(model: Conditioned, source: Given) -> Dataset:
     shape = tuple(model.codec.data_shape)
     path = None if isinstance(source, np.ndarray) else Path(source).expanduser()
     if path and path.is_file() and path.suffix.lower() == ".npy":
@@ -54,7 +55,7 @@ class Edit:
 
     @classmethod
     def read(
-        cls, model: Model, image: Given | None, mask: Given | None, strength: float | None
+        cls, model: Conditioned, image: Given | None, mask: Given | None, strength: float | None
     ) -> "Edit | None":
         require_between("--strength", strength, 0, 1)
         if image is None:
@@ -105,7 +106,7 @@ class Edit:
         return denoiser if self.masks is None else denoise
 
 
-def _read_masks(model: Model, source: Given) -> np.ndarray:
+def _read_masks(model: Conditioned, source: Given) -> np.ndarray:
     """White, or 1, is drawn anew."""
     data = _read(model, source)
     if model.makes_images:

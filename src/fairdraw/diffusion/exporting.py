@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fairdraw.diffusion.codecs import Latent
-from fairdraw.diffusion.loading import Source, as_model
+from fairdraw.diffusion.loading import AnyModel, Source, as_model
 from fairdraw.diffusion.model import Model
 from fairdraw.errors import UserError
 from fairdraw.files.atomic import refuse_overwrite, staging_folder
@@ -64,7 +64,7 @@ def _stock_parts(model: Model) -> tuple[Any, Any]:
     return unet, scheduler
 
 
-def export(model: Model | Source, out: Source, *, force: bool = False) -> Exported:
+def export(model: AnyModel | Source, out: Source, *, force: bool = False) -> Exported:
     """Write a `DDIMPipeline`. One with classes, which no stock pipeline takes, lacks the index."""
     model, out = as_model(model), Path(out).expanduser()
     if reason := _obstacle(model):

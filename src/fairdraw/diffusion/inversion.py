@@ -12,8 +12,7 @@ from torch import Tensor
 
 from fairdraw.diffusion.denoiser import Denoiser
 from fairdraw.diffusion.editing import Given, read_like
-from fairdraw.diffusion.loading import Source, as_model
-from fairdraw.diffusion.model import Model
+from fairdraw.diffusion.loading import AnyModel, Source, as_model
 from fairdraw.diffusion.samplers import choose_sampler
 from fairdraw.diffusion.schedule import Levels
 from fairdraw.diffusion.solvers import solve
@@ -71,7 +70,7 @@ def undo_ddim(
 
 
 def invert(
-    model: Model | Source,
+    model: AnyModel | Source,
     images: Given,
     out: Source | None = None,
     *,

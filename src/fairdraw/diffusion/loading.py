@@ -4,15 +4,20 @@ import os
 from pathlib import Path
 
 from fairdraw.diffusion.checkpoints import load_checkpoint
-from fairdraw.diffusion.model import METHODS, PRECISIONS, Model
+from fairdraw.diffusion.conditioning import PRECISIONS
+from fairdraw.diffusion.discrete.model import TOKEN_METHODS, TokenModel
+from fairdraw.diffusion.model import METHODS, Model
 from fairdraw.errors import UserError, require_choice
 from fairdraw.training.devices import choose_device
 from fairdraw.training.run import Run
 
 Source = str | os.PathLike[str]
+AnyModel = Model | TokenModel
 
 
-def load_model(source: Source, *, device: str | None = None, precision: str = "float32") -> Model:
+def load_model(
+    source: Source, *, device: str | None = None, precision: str = "float32"
+) -> AnyModel:
     """Open a run folder (its averaged weights), or a diffusers DDPM checkpoint.
 
     Args:
@@ -22,12 +27,16 @@ def load_model(source: Source, *, device: str | None = None, precision: str = "f
     """
     require_choice("--precision", precision, PRECISIONS)
     place, run = choose_device(device), Run(Path(source).expanduser())
+    model: AnyModel
     if run.exists():
-        description, state = run.read(METHODS, ("average/", "constants/"))
-        if not description["step"]:
+        description, state = run.read(METHODS + TOKEN_METHODS, ("average/", "constants/"))
+        if not description["step"] or "tokenizer_plan" in description:
             raise UserError(f"{source} has saved no training yet. Wait, or train with --resume.")
-        model = Model.from_run(description, state)
-        model.calibrations = run.calibrations
+        if description["method"] in TOKEN_METHODS:
+            model = TokenModel.from_run(description, state)
+        else:
+            model = Model.from_run(description, state)
+            model.calibrations = run.calibrations
     else:
         model = load_checkpoint(os.fspath(source))
     model.network.to(place).eval().requires_grad_(False)
@@ -35,5 +44,12 @@ def load_model(source: Source, *, device: str | None = None, precision: str = "f
     return model
 
 
-def as_model(model: Model | Source) -> Model:
-    return model if isinstance(model, Model) else load_model(model)
+def opened(model: AnyModel | Source) -> AnyModel:
+    return model if isinstance(model, AnyModel) else load_model(model)
+
+
+def as_model(model: AnyModel | Source) -> Model:
+    """For what only the continuous family can do."""
+    if isinstance(model := opened(model), TokenModel):
+        raise UserError(f"{model.name} is a model of tokens. Only sample and evaluate take those.")
+    return model

@@ -1,7 +1,7 @@
 """The losses: of denoising, of a VAE, and of a vocoder."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fairdraw.diffusion import bounds
 from fairdraw.diffusion.codecs import Latent
+from fairdraw.diffusion.conditioning import Conditioned
 from fairdraw.diffusion.denoiser import Prediction, input_scale, wanted_output
 from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.spectrograms import Waveform
@@ -26,10 +27,28 @@ _SEGMENT_FRAMES, _MARGIN_FRAMES = 16, 4
 _ROWS_AT_ONCE = 256
 
 
-def _shares(count: int, generator: torch.Generator) -> Tensor:
+def uniform_shares(count: int, generator: torch.Generator) -> Tensor:
     """One from each slice of [0, 1): still uniform, with less variance."""
     slices = torch.randperm(count, generator=generator)
     return (slices + torch.rand(count, generator=generator, dtype=torch.float64)) / count
+
+
+def without_some_conditions(
+    model: Conditioned, conditions: Tensor, generator: torch.Generator
+) -> Tensor:
+    share = 0 if model.guidance is None else UNLABELLED_SHARE
+    conditions[torch.rand(len(conditions), generator=generator) < share] = model.no_condition
+    return conditions
+
+
+def random_crops(images: Tensor, generator: torch.Generator) -> Tensor:
+    for axis in (1, 2):
+        side = min(CROP, whole := images.shape[1 + axis])
+        starts = torch.randint(whole - side + 1, [len(images)], generator=generator).tolist()
+        images = torch.stack(
+            [x.narrow(axis, at, side) for x, at in zip(images, starts, strict=True)]
+        )
+    return images
 
 
 @dataclass
@@ -63,13 +82,11 @@ class Denoising(_OnData):
         else:
             clean = torch.from_numpy(self._codes[indices])
         noise = torch.randn(clean.shape, generator=generator)
-        batch = [clean, noise, (_shares(count, generator) * len(model.schedule)).long()]
+        batch = [clean, noise, (uniform_shares(count, generator) * len(model.schedule)).long()]
         if self._conditions is None:
             return batch
         conditions = torch.from_numpy(self._conditions[indices])
-        share = 0 if model.guidance is None else UNLABELLED_SHARE
-        conditions[torch.rand(count, generator=generator) < share] = model.no_condition
-        return [*batch, conditions]
+        return [*batch, without_some_conditions(model, conditions, generator)]
 
     def loss(self, network: nn.Module, *batch: Any) -> tuple[Tensor, float]:
         (clean, noise, times, *conditions), model = batch, self.model
@@ -94,12 +111,10 @@ class Autoencoding(_OnData):
         codec = self.model.codec
         assert isinstance(codec, Latent)
         values, config = codec.outer.encode(self.data.values(indices)), codec.autoencoder.config
-        shape = list(config.code_shape)
-        for axis in () if config.flat else (1, 2):
-            side = min(CROP, whole := config.shape[axis])
-            starts = torch.randint(whole - side + 1, [len(values)], generator=generator).tolist()
-            crops = (x.narrow(axis, at, side) for x, at in zip(values, starts, strict=True))
-            values, shape[axis] = torch.stack([*crops]), shape[axis] * side // whole
+        shape = config.code_shape
+        if not config.flat:
+            values = random_crops(values, generator)
+            shape = replace(config, shape=values.shape[1:]).code_shape
         return [values, torch.randn(len(values), *shape, generator=generator)]
 
     def loss(self, network: Any, *batch: Any) -> tuple[Tensor, float]:
@@ -132,7 +147,7 @@ class Vocoding:
         # The margins are spoilt by the cut.
         clean = codec.encode(sounds, mel)[..., _MARGIN_FRAMES * hop : -_MARGIN_FRAMES * hop]
         noise = torch.randn(clean.shape, generator=generator)
-        times = _shares(count, generator) * (len(self.model.schedule) - 1)
+        times = uniform_shares(count, generator) * (len(self.model.schedule) - 1)
         return [clean, noise, times.float(), mel[..., _MARGIN_FRAMES:-_MARGIN_FRAMES]]
 
     def loss(self, network: nn.Module, *batch: Any) -> tuple[Tensor, float]:

@@ -1,7 +1,7 @@
 """Random draws keyed by seed and sample index, so that batching changes no sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 MAX_SEED = 2**63 - 1
 # Small samples share a generator, which is slow to set up, in blocks of about this many values.
 _BLOCK_VALUES = 1024
-_CLASS_DRAW = 2**31
+_CLASS_DRAW = _TOKEN_PURPOSE = 2**31
 
 
 @dataclass(frozen=True)
@@ -38,3 +38,23 @@ class Draws:
         """A class for each sample, in proportion to `counts`."""
         edges = torch.tensor(counts, dtype=torch.float64).cumsum(0)[:-1] / sum(counts)
         return torch.bucketize(torch.special.ndtr(self.normal((), _CLASS_DRAW).double()), edges)
+
+
+class Streams:
+    """A generator for each row of a batch of tokens. Padding takes no draws, so it changes none."""
+
+    def __init__(self, seed: int, keys: Iterable[tuple[int, ...]]) -> None:
+        seeds = (np.random.SeedSequence(seed, spawn_key=(_TOKEN_PURPOSE, *key)) for key in keys)
+        self._generators = [np.random.default_rng(each) for each in seeds]
+
+    def _fill(self, places: Tensor, width: int, draw: Callable[..., np.ndarray]) -> Tensor:
+        rows = zip(self._generators, places.sum(1).tolist(), strict=True)
+        values = torch.from_numpy(np.concatenate([draw(own, (n, width)) for own, n in rows]))
+        return values.new_zeros(*places.shape, width).index_put_((places,), values)
+
+    def uniform(self, places: Tensor, width: int) -> Tensor:
+        """N×L×`width`, which is 0 outside the N×L `places`."""
+        return self._fill(places, width, np.random.Generator.random)
+
+    def normal(self, places: Tensor, width: int) -> Tensor:
+        return self._fill(places, width, np.random.Generator.standard_normal).float()

@@ -1,7 +1,6 @@
 """Choosing a codec, a network, a noise schedule and a plan for the data, device and budget."""
 
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -19,6 +18,7 @@ from fairdraw.files.classes import MAX_CLASSES
 from fairdraw.files.datasets import Dataset
 from fairdraw.nets.autoencoder import AutoencoderConfig
 from fairdraw.nets.catalogue import build_network
+from fairdraw.nets.cost import seconds_to_train
 from fairdraw.nets.mlp import MLPConfig
 from fairdraw.nets.unet import UNetConfig
 from fairdraw.nets.wavegrad import WaveGradConfig
@@ -127,7 +127,7 @@ def _describe_vocoder(codec: Waveform, size: Size) -> dict[str, Any]:
     }
 
 
-def _batch_sizes(codec: Codec | Waveform, device: torch.device, crops: bool) -> tuple[int, int]:
+def batch_sizes(codec: Codec | Waveform, device: torch.device, crops: bool) -> tuple[int, int]:
     """Examples per step, and per pass."""
     on_cpu = device.type == "cpu"
     if isinstance(codec, Waveform):
@@ -142,14 +142,8 @@ def _batch_sizes(codec: Codec | Waveform, device: torch.device, crops: bool) -> 
 
 def _examples_per_second(codec: Codec, size: Size, device: torch.device) -> float:
     network = build_network(describe_denoiser(codec, size)).to(device)
-    inputs = torch.ones(_batch_sizes(codec, device, False)[1], *codec.shape, device=device)
-    durations = []
-    for _ in range(3):  # the first pass may compile kernels
-        started = time.perf_counter()
-        network(inputs, inputs.new_zeros(len(inputs))).square().mean().backward()
-        next(network.parameters()).sum().item()  # waits for the device
-        durations.append(time.perf_counter() - started)
-    return len(inputs) / min(durations)
+    inputs = torch.ones(batch_sizes(codec, device, False)[1], *codec.shape, device=device)
+    return len(inputs) / seconds_to_train(network, inputs, inputs.new_zeros(len(inputs)))
 
 
 def useful_steps(data: Dataset) -> int:
@@ -186,14 +180,19 @@ def _schedule(codec: Codec | Waveform, recipe: str, length: int) -> Schedule:
     return Schedule.logistic(length, 1 if isinstance(codec, Latent) else 0.5, 0.75)
 
 
-def describe_model(
-    data: Dataset, codec: Codec | Waveform, choices: Mapping[str, Any]
-) -> dict[str, Any]:
-    """What a run stores of its model, and `Model.from_description` reads."""
+def count_classes(data: Dataset) -> dict[str, int]:
     if len(data.class_names) > MAX_CLASSES:
         raise UserError(
             f"There are over {MAX_CLASSES:,} classes. Check --labels, or pass --no-classes."
         )
+    counts = [] if data.labels is None else np.bincount(data.labels).tolist()
+    return dict(zip(data.class_names, counts, strict=True))
+
+
+def describe_model(
+    data: Dataset, codec: Codec | Waveform, choices: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What a run stores of its model, and `Model.from_description` reads."""
     method, recipe, size = choices["method"], choices["recipe"], SIZES[choices["network"]]
     model = {
         "method": method,
@@ -211,7 +210,7 @@ def describe_model(
             "network": {"kind": "latent", "config": parts | {"prior": None}},
             "codec": {"kind": "latent", "config": {"outer": model["codec"]}},
         }
-    counts = [] if data.labels is None else np.bincount(data.labels).tolist()
+    counts = count_classes(data)
     captions = Captions.fit(choices["text_encoder"], data.captions) if data.captions else None
     width, learned = captions.width if captions else None, recipe == "improved"
     network = describe_denoiser(codec, size, len(counts), width, 1 + learned)
@@ -222,7 +221,7 @@ def describe_model(
     guidance = _IMAGE_GUIDANCE if data.pixel_range else 1.0
     return model | {
         "network": network,
-        "class_counts": dict(zip(data.class_names, counts, strict=True)),
+        "class_counts": counts,
         "guidance": guidance if counts or captions else None,
         "captions": captions and vars(captions),
         "sampling": {"variance": "learned" if learned else "small"},
@@ -236,7 +235,7 @@ def make_plan(
     steps: int | None,
     seconds: float | None,
 ) -> Plan:
-    batch, micro_batch = _batch_sizes(codec, device, "downscale" in choices)
+    batch, micro_batch = batch_sizes(codec, device, "downscale" in choices)
     return Plan(
         steps=steps,
         seconds=seconds,

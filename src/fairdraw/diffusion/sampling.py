@@ -3,48 +3,38 @@
 import itertools
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from fairdraw.diffusion.conditioning import Request
+from fairdraw.diffusion.discrete.model import TokenModel
+from fairdraw.diffusion.discrete.sampling import sample_tokens
 from fairdraw.diffusion.editing import Edit, Given
-from fairdraw.diffusion.loading import Source, as_model
-from fairdraw.diffusion.model import Model, Request
+from fairdraw.diffusion.loading import AnyModel, Source, opened
+from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.randomness import MAX_SEED, Draws
+from fairdraw.diffusion.results import DEFAULT_COUNT, SampleResult, check_samples_path, deliver
 from fairdraw.diffusion.samplers import Sampler, choose_sampler
 from fairdraw.diffusion.solvers import Step, solve
 from fairdraw.diffusion.trajectory import TrajectoryRecorder
-from fairdraw.errors import UserError, require_between
+from fairdraw.errors import UserError, refuse_options, require_between
 from fairdraw.files.arrays import read_array
-from fairdraw.files.outputs import Samples, check_output, write_samples
-from fairdraw.files.prompts import PromptTable
+from fairdraw.files.outputs import Samples
+from fairdraw.files.prompts import Prompts
 from fairdraw.files.scratch import chunks
 from fairdraw.progress import Progress, Report, silent
 from fairdraw.training import team
 
-DEFAULT_COUNT = 16
 MAX_COUNT = 1_000_000_000
+_COMMON = ("model", "out", "seed", "force", "report")
+_FOR_TOKENS = ("temperature", "length", "gap", "candidates", "clamp")
 
 # Sees every step: (the samples' indices, the step's index, the step)
 Watch = Callable[[range, int, Step], None]
-
-
-@dataclass(frozen=True, eq=False)
-class SampleResult:
-    """`network_calls` is per sample. `samples` is None if they were written to a path."""
-
-    count: int
-    network_calls: int
-    seconds: float
-    sampler: str
-    guidance: float
-    seed: int
-    samples: Samples | None
 
 
 def sample_batches(
@@ -64,14 +54,11 @@ def sample_batches(
     """
     model, helpers = sampler.model, team.current()
     size = min(batch_size or model.batch_size, -(-count // helpers.size))
-    asked, usual = asked or model.request(label, None), model.repertoire()
+    asked = asked or model.request(label, None)
 
     def draw(start: int) -> Samples:
-        draws, own = Draws(seed, range(start, min(count, start + size))), None
-        if asked:
-            own = asked.take([index % len(asked.names) for index in draws.indices])
-        elif usual:
-            own = usual[0].take(draws.classes(usual[1]).tolist())
+        draws = Draws(seed, range(start, min(count, start + size)))
+        own = model.conditions_for(draws, asked)
         given = None if noise is None else noise[start : draws.indices.stop]
         return Samples(_draw_batch(sampler, draws, own, given, watch), own.names if own else [])
 
@@ -111,21 +98,6 @@ def _draw_batch(
     return edit.restore(values) if edit else values
 
 
-def _prompt_texts(prompt: str | None, prompts: Source | Sequence[str] | None) -> list[str] | None:
-    if prompts is None:
-        return None if prompt is None else [prompt]
-    if prompt is not None:
-        raise UserError("Give either --prompt or --prompts, not both.")
-    texts = (
-        list(prompts)
-        if isinstance(prompts, list | tuple)
-        else PromptTable(Path(str(prompts))).prompts
-    )
-    if not texts or not all(isinstance(text, str) for text in texts):
-        raise UserError("The prompts must be one or more texts.")
-    return [str(text) for text in texts]
-
-
 def _checked_noise(source: np.ndarray | Source, model: Model, count: int | None) -> np.ndarray:
     if isinstance(source, np.ndarray):
         noise = source
@@ -147,7 +119,7 @@ def _checked_noise(source: np.ndarray | Source, model: Model, count: int | None)
 
 
 def sample(
-    model: Model | Source,
+    model: AnyModel | Source,
     out: Source | None = None,
     *,
     count: int | None = None,
@@ -164,6 +136,11 @@ def sample(
     variance: str | None = None,
     clip: bool | None = None,
     noise: np.ndarray | Source | None = None,
+    temperature: float | None = None,
+    length: int | None = None,
+    gap: str | None = None,
+    candidates: int | None = None,
+    clamp: float | None = None,
     trajectory: Source | None = None,
     seed: int | None = None,
     batch_size: int | None = None,
@@ -174,34 +151,43 @@ def sample(
 
     Args:
         model: A model, a run folder or a checkpoint's name.
-        out: A folder, .png, .npy, .csv or .txt to stream to. Without it, they are returned.
+        out: A folder, .png, .npy, .txt or table to write. Without it, they are returned.
         count: By default 16, or one for each given noise, image or row of prompts.
         label: The class of every sample. By default classes come in their training shares.
         prompt, prompts: For a model of captions: one, or several in turn, as a list or as a table's
-            column `prompt`. By default, some of the training captions.
+            column `prompt`. By default, some of the training captions. For a model of text, what
+            to continue or fill in; for one of pairs, the sources, in a table's column `source`.
         image: Examples to start from in turn: an image, a folder, an array or a table.
         mask: Where to draw anew: white, or 1. One for all images, or one for each.
         strength: How far to go from the image, from 0 to 1. By default 0.5; with a mask 1; for a
             VAE 0, which reconstructs it.
         noise: The standard normal starts, N×C×H×W or N×D, as an array or a .npy file.
-        trajectory: A .png strip or a .gif to show how the first samples took shape.
+        temperature: For tokens. By default 1; for Mask-Predict 0, which takes the likeliest.
+        length: Tokens of text to write after the prompt. By default none if it has gaps, and
+            else up to the length that the model was trained at.
+        gap: What stands for a token to fill in. By default "_".
+        candidates: Targets to choose the best of. By default 3 lengths, or 5 for embeddings.
+        clamp: The last share of the steps that snap each clean estimate to an embedding.
+        trajectory: A .png strip, a .gif or for text a .txt: how the first samples took shape.
         seed: By default a new one, which the result gives.
         force: Replace existing outputs.
     """
+    asked_for = {name: x for name, x in locals().items() if x is not None and name not in _COMMON}
     require_between("--count", count, 1, MAX_COUNT)
     require_between("--batch-size", batch_size, 1, 1_000_000)
     require_between("--seed", seed, 0, MAX_SEED)
-    model, helpers = as_model(model), team.current()
+    model, helpers = opened(model), team.current()
     seed = helpers.from_leader(secrets.randbits(32) if seed is None else seed)
+    path = None if out is None else Path(out).expanduser()
+    if isinstance(model, TokenModel):
+        return sample_tokens(model, path, asked_for, seed, force, report)
+    refuse_options(asked_for, _FOR_TOKENS, f"{model.name} is not a model of tokens")
     starts = None if noise is None else _checked_noise(noise, model, count)
-    edit, texts = Edit.read(model, image, mask, strength), _prompt_texts(prompt, prompts)
+    edit, listed = Edit.read(model, image, mask, strength), Prompts.given(prompt, prompts)
+    texts = listed.texts if listed else None
     given = max(len(edit.originals.examples) if edit else 0, len(texts or ()) * (prompt is None))
     total = (count or given or DEFAULT_COUNT) if starts is None else len(starts)
-    path = None if out is None else Path(out).expanduser()
-    if path:
-        check_output(path, total, model.codec.data_shape, force)
-        if isinstance(image, str | Path) and Path(image).expanduser().resolve() == path.resolve():
-            raise UserError("--image and --out name the same thing. Choose another --out.")
+    check_samples_path(path, model, total, image, force)
     options: Any = {"steps": steps, "guidance": guidance, "eta": eta, "variance": variance}
     chosen, asked = (
         choose_sampler(model, sampler, clip=clip, edit=edit, **options),
@@ -217,18 +203,11 @@ def sample(
         done = indices.start + len(indices) * (index + 1) / chosen.steps
         report(Progress("Sampling", done / total))
 
-    started, kept = time.monotonic(), None
+    started = time.monotonic()
     batches = sample_batches(
         chosen, total, seed, asked=asked, noise=starts, batch_size=batch_size, watch=watch
     )
-    if path and helpers.leads:
-        write_samples(path, batches, total, model.codec.columns)
-    elif path:
-        deque(batches, maxlen=0)
-    else:
-        parts = list(batches)
-        classes = [name for part in parts for name in part.classes]
-        kept = Samples(np.concatenate([part.values for part in parts]), classes)
+    kept = deliver(path, batches, total, model.codec.columns)
     if recorder:
         recorder.save()
     seconds = time.monotonic() - started

@@ -10,7 +10,7 @@ from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from torch import Tensor
 
 from fairdraw.diffusion.denoiser import Prediction, clipped
-from fairdraw.diffusion.loading import load_model
+from fairdraw.diffusion.loading import as_model, load_model
 from fairdraw.diffusion.model import ALWAYS_CLIP_ABOVE
 from fairdraw.diffusion.samplers import choose_sampler
 from fairdraw.diffusion.solvers import no_noise
@@ -29,7 +29,7 @@ class CalibratedScheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
 
     @register_to_config
     def __init__(self, model: str, guidance: float | None = None) -> None:
-        self._model, self._guidance = load_model(model, device="cpu"), guidance
+        self._model, self._guidance = as_model(load_model(model, device="cpu")), guidance
 
     def set_timesteps(self, num_inference_steps: int, device: Any = None) -> None:
         options: dict[str, Any] = {"steps": num_inference_steps, "guidance": self._guidance}

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fairdraw.diffusion.conditioning import Conditioned
+from fairdraw.diffusion.discrete.model import TextTokens
 from fairdraw.diffusion.samplers import Sampler
 from fairdraw.diffusion.solvers import Step
 from fairdraw.errors import UserError
@@ -16,6 +18,21 @@ _SHOWN_SAMPLES = 4
 _MOST_FRAMES = {".png": 12, ".gif": 50}
 
 
+def check_trajectory(
+    path: Path, model: Conditioned, samples_path: Path | None, force: bool
+) -> None:
+    if isinstance(model.codec, TextTokens):
+        if path.suffix.lower() != ".txt":
+            raise UserError(f"For text, --trajectory writes a .txt file, not {path.name}.")
+    elif not model.makes_images or model.codec.data_shape[0] not in (1, 3):
+        raise UserError("--trajectory shows grey or RGB images only. Leave it out.")
+    elif path.suffix.lower() not in _MOST_FRAMES:
+        raise UserError(f"--trajectory writes a .png strip or a .gif, not {path.name}.")
+    if samples_path and samples_path.resolve() == path.resolve():
+        raise UserError("--trajectory and --out name the same file. Change one.")
+    refuse_overwrite(path, force)
+
+
 class TrajectoryRecorder:
     """Keeps evenly spaced steps of the first samples, and their end."""
 
@@ -23,13 +40,7 @@ class TrajectoryRecorder:
         self, path: Path, sampler: Sampler, samples_path: Path | None, force: bool
     ) -> None:
         self._path, self._codec, self._last = path, sampler.model.codec, sampler.steps - 1
-        if len(self._codec.data_shape) != 3 or self._codec.data_shape[0] not in (1, 3):
-            raise UserError("--trajectory shows grey or RGB images only. Leave it out.")
-        if path.suffix.lower() not in _MOST_FRAMES:
-            raise UserError(f"--trajectory writes a .png strip or a .gif, not {path.name}.")
-        if samples_path and samples_path.resolve() == path.resolve():
-            raise UserError("--trajectory and --out name the same file. Change one.")
-        refuse_overwrite(path, force)
+        check_trajectory(path, sampler.model, samples_path, force)
         kept = np.linspace(0, self._last, _MOST_FRAMES[path.suffix.lower()]).round().astype(int)
         self._frames: dict[int, list[np.ndarray]] = {i: [] for i in [*kept.tolist(), sampler.steps]}
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fairdraw.diffusion.denoiser import Prediction
-from fairdraw.diffusion.loading import Source, as_model
+from fairdraw.diffusion.loading import AnyModel, Source, as_model
 from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.randomness import MAX_SEED, Draws
 from fairdraw.diffusion.solvers import FirstOrder, solve
@@ -50,7 +50,7 @@ def _codec(model: Model) -> Waveform:
     return model.waveform
 
 
-def mel_spectrogram(model: Model | Source, audio: Source | np.ndarray) -> np.ndarray:
+def mel_spectrogram(model: AnyModel | Source, audio: Source | np.ndarray) -> np.ndarray:
     """Bands × frames, of an audio file or of samples at the model's rate."""
     codec = _codec(as_model(model))
     sound = audio if isinstance(audio, np.ndarray) else read_audio(Path(audio), codec.rate)
@@ -120,7 +120,7 @@ def _destinations(source: Path | None, files: list[Path], out: Path, force: bool
 
 
 def vocode(
-    model: Model | Source,
+    model: AnyModel | Source,
     audio: Source | np.ndarray,
     out: Source | None = None,
     *,

@@ -31,7 +31,7 @@ def find_separator(lines: Sequence[str]) -> str:
             continue
         width, count = max(widths.items(), key=lambda item: (item[1], item[0]))
         last = next(row for row in reversed(rows) if len(row) == width)
-        if separator == " " and (most or not all(map(_is_number, last))):
+        if separator == " " and (most or not all(map(is_number, last))):
             continue
         if width > 1 and count / widths.total() > most and not _is_one_column(rows):
             best, most = separator, count / widths.total()
@@ -63,7 +63,7 @@ def find_layout(rows: Rows) -> Layout:
     top = next((i for i in filled if named <= filled[i]), None)
     numeric = {j for j in used if 2 * sum(_has_number(rows[i], j) for i in body) > len(body)}
     wide = next((i for i in filled if 2 * len(filled[i]) > len(used)), min(filled))
-    if top is None or any(map(_is_number, rows[top])):
+    if top is None or any(map(is_number, rows[top])):
         top = wide if top is None else min(top, wide)
     elif not numeric and all(rows[i] and any(rows[i]) for i in range(wide, top)):
         top = min(top, wide)
@@ -89,12 +89,12 @@ def column_names(header: Sequence[str] | None, width: int) -> list[str]:
     return list(names)
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     return NUMBER.fullmatch(cell) is not None
 
 
 def _has_number(row: Sequence[str], column: int) -> bool:
-    return column < len(row) and _is_number(row[column])
+    return column < len(row) and is_number(row[column])
 
 
 def _is_one_column(rows: Rows) -> bool:
@@ -104,14 +104,14 @@ def _is_one_column(rows: Rows) -> bool:
         return False
     if rows[0][0].startswith(("#", "sep=", "```")):
         return False
-    return find_layout(rows).header is None or not any(map(_is_number, filled[-1]))
+    return find_layout(rows).header is None or not any(map(is_number, filled[-1]))
 
 
 def _are_numbered_names(first: Sequence[str], last: Sequence[str]) -> bool:
     """Whether `first` is a header such as pandas' 0, 1, 2, or a run of years."""
-    cells = [cell for cell in first if _is_number(cell)]
+    cells = [cell for cell in first if is_number(cell)]
     start = int(cells[0]) if re.fullmatch(r"0|(19|20)\d\d", cells[0]) else None
     if start is None or cells != [str(start + step) for step in range(len(cells))]:
         return False
-    decimals_below = all(_is_number(cell) and not cell.isdigit() for cell in last[-len(cells) :])
+    decimals_below = all(is_number(cell) and not cell.isdigit() for cell in last[-len(cells) :])
     return len(cells) > (1 if start else 2) or decimals_below

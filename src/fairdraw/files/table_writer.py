@@ -15,7 +15,7 @@ from fairdraw.files.atomic import atomic_path, refuse_overwrite
 if TYPE_CHECKING:
     import polars as pl
 
-_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
+TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
 _FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]+([eE][-+]?\d+)?$))")
 _EXCEL_ROWS, _EXCEL_CELL = 1_048_575, 32_767
 
@@ -26,8 +26,8 @@ def as_text(cell: str) -> str:
 
 
 def check_table_name(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
-        raise UserError(f"Cannot write a table to {path}. Name a {', '.join(_SUFFIXES)} file.")
+    if path.suffix.lower() not in TABLE_SUFFIXES or path.is_dir():
+        raise UserError(f"Cannot write a table to {path}. Name a {', '.join(TABLE_SUFFIXES)} file.")
 
 
 def refuse_input(out: Path, sources: Iterable[object]) -> None:

@@ -47,7 +47,7 @@ SAMPLE_ROWS = 100
 
 def is_table(path: Path) -> bool:
     """Whether the name of `path` is that of a table."""
-    return _suffix(path) in (*DELIMITED, *JSON_LINES) or path.suffix.lower() in (*PARQUET, *EXCEL)
+    return suffix_of(path) in (*DELIMITED, *JSON_LINES) or path.suffix.lower() in (*PARQUET, *EXCEL)
 
 
 def scan_table(path: str | os.PathLike[str]) -> pl.LazyFrame:
@@ -68,12 +68,12 @@ def scan_table(path: str | os.PathLike[str]) -> pl.LazyFrame:
     with table_errors(path):
         if not path.stat().st_size:
             raise _empty(path)
-        if _suffix(path) in PARQUET:
+        if suffix_of(path) in PARQUET:
             table = pl.scan_parquet(path, glob=False)
-        elif _suffix(path) in JSON_LINES:
+        elif suffix_of(path) in JSON_LINES:
             table = _scan_json_lines(path)
         else:
-            table = _read_excel(path) if _suffix(path) in EXCEL else _scan_delimited(path)
+            table = _read_excel(path) if suffix_of(path) in EXCEL else _scan_delimited(path)
         _check_width(path, len(table.collect_schema()))
     return table
 
@@ -87,6 +87,17 @@ def find_column(table: pl.LazyFrame, name: str) -> str:
     if len(matches) > 1:
         raise UserError(f"{name!r} could mean the columns {listing(matches)}. Spell it exactly.")
     return matches[0]
+
+
+def text_column(table: pl.LazyFrame, name: str) -> pl.Expr:
+    """A column as text, with no nulls. Lists are joined by spaces."""
+    import polars as pl
+
+    cells = pl.col(name := find_column(table, name))
+    if table.collect_schema()[name] == pl.List:
+        cells = cells.cast(pl.List(pl.String)).list.join(" ")
+    # Line ends as in text files: a model writes \n, and Windows adds the \r.
+    return cells.cast(pl.String).fill_null("").str.replace_all("\r\n", "\n", literal=True)
 
 
 @contextmanager
@@ -104,12 +115,12 @@ def table_errors(path: Path) -> Iterator[None]:
     ) as error:  # fmt: skip
         cause = str(error).partition("\n")[0][:300].rstrip(".")
         raise UserError(
-            f"Cannot read {path} as a {_suffix(path)} table: {cause}. "
+            f"Cannot read {path} as a {suffix_of(path)} table: {cause}. "
             "Check that it is whole and in that format, or export it again."
         ) from error
 
 
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

@@ -31,8 +31,13 @@ class Vocabulary:
         backend.no_padding()
 
     @staticmethod
-    def from_json(text: str) -> "Vocabulary":
-        return Vocabulary(tokenizers.Tokenizer.from_str(text))
+    def from_json(text: str, specials_as_text: bool = False) -> "Vocabulary":
+        backend = tokenizers.Tokenizer.from_str(text)
+        backend.encode_special_tokens = specials_as_text
+        return Vocabulary(backend)
+
+    def special_ids(self) -> list[int]:
+        return [i for i, token in self._backend.get_added_tokens_decoder().items() if token.special]
 
     def to_json(self) -> str:
         return self._backend.to_str()
@@ -50,9 +55,8 @@ class Vocabulary:
         _require_valid(text)
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text, without special tokens."""
-        return self._backend.decode(tokens)
+    def decode(self, tokens: Sequence[int], specials: bool = False) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=not specials)
 
     def encode_plain(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
         """Many texts' tokens, with none added, on all cores."""

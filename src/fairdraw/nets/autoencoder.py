@@ -55,8 +55,8 @@ def _for_vectors(inputs: int, widths: Sequence[int], outputs: int) -> nn.Sequent
     return nn.Sequential(nn.Linear(inputs, widths[0]), *middle, nn.Linear(widths[0], outputs))
 
 
-def _encoder(config: AutoencoderConfig) -> nn.Sequential:
-    widths, codes = config.widths, 2 * config.latent
+def image_encoder(config: AutoencoderConfig, codes: int) -> nn.Sequential:
+    widths = config.widths
     layers: list[nn.Module] = [nn.Conv2d(config.shape[0], widths[0], 3, padding=1), nn.SiLU()]
     for above, below in pairwise(widths):
         layers += [nn.Conv2d(above, below, 3, stride=2, padding=1), _Residual(below, True)]
@@ -66,7 +66,7 @@ def _encoder(config: AutoencoderConfig) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), tail)
 
 
-def _decoder(config: AutoencoderConfig) -> nn.Sequential:
+def image_decoder(config: AutoencoderConfig) -> nn.Sequential:
     widths, layers = config.widths[::-1], list[nn.Module]()
     if config.flat:
         head = _for_vectors(config.latent, [4 * widths[0]], widths[0] * math.prod(config.grid))
@@ -86,7 +86,8 @@ class Autoencoder(nn.Module):
         super().__init__()
         self.config, (channels, *sides) = config, config.shape
         if sides:
-            self.encoder, self.decoder = _encoder(config), _decoder(config)
+            self.encoder = image_encoder(config, 2 * config.latent)
+            self.decoder = image_decoder(config)
         else:
             self.encoder = _for_vectors(channels, config.widths, 2 * config.latent)
             self.decoder = _for_vectors(config.latent, config.widths, 2 * channels)

@@ -9,7 +9,10 @@ from torch import Tensor, nn
 from fairdraw.nets.autoencoder import Autoencoder, AutoencoderConfig, LatentNetwork
 from fairdraw.nets.embedding import TimeEmbedding
 from fairdraw.nets.mlp import MLP, MLPConfig
+from fairdraw.nets.quantiser import Quantiser, QuantiserConfig
 from fairdraw.nets.stock_unet import StockUNet
+from fairdraw.nets.token_networks import EmbeddingNetwork, HubMaskedNetwork, MaskedNetwork
+from fairdraw.nets.transformer import TransformerConfig
 from fairdraw.nets.unet import CaptionedConfig, UNet, UNetConfig
 from fairdraw.nets.wavegrad import WaveGrad, WaveGradConfig
 
@@ -19,6 +22,9 @@ _KINDS: dict[str, tuple[Callable[..., nn.Module], type]] = {
     "mlp": (MLP, MLPConfig),
     "wavegrad": (WaveGrad, WaveGradConfig),
     "autoencoder": (Autoencoder, AutoencoderConfig),
+    "quantiser": (Quantiser, QuantiserConfig),
+    "masked": (MaskedNetwork, TransformerConfig),
+    "embedding": (EmbeddingNetwork, TransformerConfig),
 }
 _LAST_LAYERS = ("conv2", "conv_out", "to_out.0", "outer", "exit", "gain")
 _FAST_SHARE = 0.375
@@ -29,6 +35,8 @@ def build_network(description: Mapping[str, Any]) -> Any:
     kind, config = description["kind"], description["config"]
     if kind == "diffusers":
         return StockUNet(config)
+    if kind == "transformers":
+        return HubMaskedNetwork(**config)
     if kind == "latent":
         parts = (config[name] and build_network(config[name]) for name in ("autoencoder", "prior"))
         return LatentNetwork(*parts)

@@ -1,5 +1,6 @@
 """What a network costs to run."""
 
+import time
 from typing import Any
 
 import torch
@@ -22,3 +23,14 @@ def count_flops(network: nn.Module, *inputs: Tensor | None) -> int:
         for hook in hooks:
             hook.remove()
     return sum(counts)
+
+
+def seconds_to_train(network: nn.Module, *inputs: Any) -> float:
+    """The time of one pass, forward and back."""
+    durations = []
+    for _ in range(3):  # the first pass may compile kernels
+        started = time.perf_counter()
+        network(*inputs).square().mean().backward()
+        next(network.parameters()).sum().item()  # waits for the device
+        durations.append(time.perf_counter() - started)
+    return min(durations)

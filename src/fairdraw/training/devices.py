@@ -27,3 +27,8 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def mixed_precision(device: torch.device, cache: bool = True) -> torch.autocast:
+    """A context for training in bfloat16, where that is fast."""
+    return torch.autocast(device.type, torch.bfloat16, has_bfloat16(device), cache)

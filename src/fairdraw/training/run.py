@@ -53,6 +53,10 @@ class Run:
     def exists(self) -> bool:
         return self.checkpoint.is_file()
 
+    def method(self) -> str | None:
+        """None if there is no run."""
+        return (RUN_FORMAT.describe(self.checkpoint) or {}).get("method") if self.exists() else None
+
     def is_inside(self, folder: Path) -> bool:
         return self.folder.resolve().is_relative_to(folder.resolve())
 

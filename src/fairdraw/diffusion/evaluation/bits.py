@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from fairdraw.diffusion.codecs import Latent, Pixels, Standardised
 from fairdraw.diffusion.evaluation import likelihood
 from fairdraw.diffusion.evaluation.exhibits import cost_by_level, values_picture
 from fairdraw.diffusion.evaluation.trial import Measure, Trial
+from fairdraw.diffusion.model import Model
 from fairdraw.files.pictures import to_bytes
 
 _FEWEST_TIMES, _MOST_TIMES = 12, 200
@@ -26,7 +28,7 @@ _ODE_CALLS = 2 * 2.3
 class _Data:
     """Some examples as tensors: images at 8 bits, and vectors standardised."""
 
-    def __init__(self, trial: Trial, count: int) -> None:
+    def __init__(self, trial: Trial[Model], count: int) -> None:
         model, self.rows = trial.model, trial.rows(count)
         codec = model.codec.outer if isinstance(model.codec, Latent) else model.codec
         self.values = trial.data.values(self.rows)
@@ -52,7 +54,7 @@ class _Data:
         return Measure.mean(measure, nats / self._size / math.log(2), note)
 
 
-def variational_bound(trial: Trial) -> Iterator[Measure]:
+def variational_bound(trial: Trial[Model]) -> Iterator[Measure]:
     """Each example tries the decoder, and one time step from each slice of the schedule."""
     model, generator = trial.model, torch.Generator().manual_seed(trial.seed)
     count = len((data := _Data(trial, trial.affordable((_FEWEST_TIMES + 1) / _BOUND_SHARE))).rows)
@@ -84,7 +86,7 @@ def variational_bound(trial: Trial) -> Iterator[Measure]:
     trial.exhibits.append(cost_by_level(model.schedule.sigmas[picked.ravel() + 1], spent))
 
 
-def ode_likelihood(trial: Trial) -> Iterator[Measure]:
+def ode_likelihood(trial: Trial[Model]) -> Iterator[Measure]:
     model, generator = trial.model, torch.Generator().manual_seed(trial.seed)
     grid, denoiser, costs = likelihood.ode_grid(model), model.network_denoiser(), []
     data = _Data(trial, trial.affordable(4 * len(grid) * _ODE_CALLS))
@@ -103,7 +105,7 @@ def ode_likelihood(trial: Trial) -> Iterator[Measure]:
     yield data.bits("ode_bits_per_dim", np.concatenate(costs) + offset, note)
 
 
-def vae_bounds(trial: Trial) -> Iterator[Measure]:
+def vae_bounds(trial: Trial[Model]) -> Iterator[Measure]:
     model, generator = trial.model, torch.Generator().manual_seed(trial.seed)
     codec = model.codec
     assert isinstance(codec, Latent)
@@ -121,7 +123,7 @@ def vae_bounds(trial: Trial) -> Iterator[Measure]:
     yield data.bits("importance_weighted_bits_per_dim", weighted + data.offset, note)
 
 
-def reconstruction(trial: Trial) -> Iterator[Measure]:
+def reconstruction(trial: Trial[Any]) -> Iterator[Measure]:
     codec, values = trial.model.codec, trial.data.values(trial.rows(trial.affordable(8)))
     again = codec.decode(codec.encode(values))
     errors = np.sqrt(np.square(again - values).reshape(len(values), -1).mean(1))

@@ -13,28 +13,34 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from fairdraw.diffusion.calibration import affordable_calls
 from fairdraw.diffusion.codecs import Latent
-from fairdraw.diffusion.evaluation import bits, quality, speech
+from fairdraw.diffusion.discrete.decoder import Decoder
+from fairdraw.diffusion.discrete.model import TokenModel
+from fairdraw.diffusion.evaluation import bits, prose, quality, speech, tokens
 from fairdraw.diffusion.evaluation.exhibits import write_report
 from fairdraw.diffusion.evaluation.trial import FEWEST, Exhibit, Measure, Trial
-from fairdraw.diffusion.loading import Source, as_model
+from fairdraw.diffusion.loading import AnyModel, Source, opened
 from fairdraw.diffusion.model import Model
+from fairdraw.diffusion.planning import read_data
 from fairdraw.diffusion.randomness import MAX_SEED
 from fairdraw.diffusion.samplers import choose_sampler
 from fairdraw.diffusion.vocoding import DEFAULT_STEPS
 from fairdraw.errors import UserError, require_between, require_choice
 from fairdraw.files.atomic import refuse_overwrite
 from fairdraw.files.datasets import Dataset, read_dataset
+from fairdraw.files.sequences import Corpus, Pairs
 from fairdraw.nets.features import DINOV2, ImageFeatures
 from fairdraw.progress import Report, silent
 
 log = logging.getLogger(__name__)
 
-Data = Source | np.ndarray | Dataset
+Data = Source | np.ndarray | Dataset | Corpus | Pairs
 
 MEASURES = ("bound", "ode", "quality", "copying")
 MAX_COUNT = 10_000
 # Larger images are shrunk to this before their pixels are compared.
 _PLAIN_SIDE = 64
+# Network calls times tokens that a measure of MaskGIT may spend.
+_TOKEN_CALLS = 1e6
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Evaluation:
 
 
 def evaluate(
-    model: Model | Source,
+    model: AnyModel | Source,
     data: Data,
     out: Source | None = None,
     *,
@@ -83,8 +89,12 @@ def evaluate(
         if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
             raise UserError(f"Cannot write a report to {path}. Name an .html file.")
         refuse_overwrite(path, force)
-    model, exhibits = as_model(model), list[Exhibit]()
-    if model.waveform:
+    model, exhibits = opened(model), list[Exhibit]()
+    drawing: dict[str, Any] = {"name": sampler, "steps": steps, "guidance": guidance}
+    if isinstance(model, TokenModel) and not model.makes_images:
+        on_text = tokens.TextTrial(model, count, seed, report, exhibits)
+        results = _measure_text(on_text, _applicable(model, asked), data, training, drawing)
+    elif isinstance(model, Model) and model.waveform:
         if asked or not isinstance(data, str | os.PathLike):
             raise UserError("A vocoder is measured on audio files, by its spectral distance alone.")
         require_between("--steps", steps, 2, 1000)
@@ -92,9 +102,15 @@ def evaluate(
         results = speech.spectral_distances(model, Path(data).expanduser(), *options)
     else:
         real = _read(model, data, labels, conditions=True)
-        trial = Trial(model, real, count, affordable_calls(model), seed, report, exhibits)
-        drawing: dict[str, Any] = {"name": sampler, "steps": steps, "guidance": guidance}
-        results = _measure(trial, _applicable(trial, asked), training, features, drawing)
+        calls = (
+            affordable_calls(model)
+            if isinstance(model, Model)
+            else _TOKEN_CALLS / model.codec.length
+        )
+        trial = Trial(model, real, count, calls, seed, report, exhibits)
+        results = _measure(
+            trial, _applicable(model, asked, len(real.examples)), training, features, drawing
+        )
     found: dict[str, Measure] = {}
     for measure in results:
         each(found.setdefault(measure.measure, measure))
@@ -104,7 +120,9 @@ def evaluate(
     return Evaluation(found, path)
 
 
-def _read(model: Model, source: Data, labels: str | None, conditions: bool) -> Dataset:
+def _read(model: AnyModel, source: Data, labels: str | None, conditions: bool) -> Dataset:
+    if isinstance(source, Corpus | Pairs):
+        raise UserError(f"{model.name} is not a model of text. Give data like its own.")
     if not isinstance(source, Dataset):
         stored = model.origin.get("reading", {})
         options: dict[str, Any] = {"columns": stored.get("columns") or (), "labels": labels}
@@ -122,28 +140,76 @@ def _read(model: Model, source: Data, labels: str | None, conditions: bool) -> D
     return model.conformed(source, "The data")
 
 
-def _applicable(trial: Trial, asked: Sequence[str]) -> list[str]:
-    model, lacking = trial.model, {}
-    if isinstance(model.codec, Latent):
+def _applicable(model: AnyModel, asked: Sequence[str], examples: int = FEWEST) -> list[str]:
+    lacking = {}
+    if isinstance(model, TokenModel):
+        lacking["ode"] = "it is a model of tokens"
+        if model.method == "embedding":
+            lacking["bound"] = "it diffuses embeddings, and not the data"
+        if model.kind == "pairs":
+            lacking |= dict.fromkeys(("bound", "copying"), "it answers sources")
+    elif isinstance(model.codec, Latent):
         lacking["ode"] = "it has an autoencoder"
         if model.method != "vae":
             lacking["bound"] = "it diffuses codes, and not the data"
-    if len(trial.data.examples) < FEWEST:
+    if examples < FEWEST:
         lacking |= dict.fromkeys(("quality", "copying"), f"there are under {FEWEST} examples")
     for name in lacking.keys() & asked:
         raise UserError(f"The measure {name} does not apply to {model.name}, as {lacking[name]}.")
     return [name for name in asked or MEASURES if name not in lacking]
 
 
-def _training_data(trial: Trial, given: Data | None) -> Dataset:
+def _read_text(model: TokenModel, source: Data) -> Any:
+    found = read_data(source, {"kind": model.kind, "columns": model.origin["reading"]["columns"]})
+    if not isinstance(found, Corpus if model.kind == "text" else Pairs):
+        raise UserError(f"{model.name} is a model of {model.kind}. Give data like its own.")
+    return found
+
+
+def _own_data(model: AnyModel) -> Any:
+    """What the run was trained on, if that is still where it was."""
+    if path := model.origin.get("data", {}).get("path"):
+        with suppress(UserError):
+            stored = read_data(path, model.origin["reading"])
+            if stored.fingerprint() == model.origin["data"]["fingerprint"]:
+                return stored
+    return None
+
+
+def _measure_text(
+    trial: tokens.TextTrial,
+    names: Sequence[str],
+    source: Data,
+    training: Data | None,
+    drawing: dict[str, Any],
+) -> Iterator[Measure]:
+    model = trial.model
+    decoder, data = Decoder.choose(model, **drawing), _read_text(model, source)
+    if data.fingerprint() == model.origin["data"]["fingerprint"]:
+        log.warning("This is the training data, so the figures flatter the model.")
+    if isinstance(data, Pairs):
+        yield from tokens.answers(trial, decoder, data)
+        return
+    if "bound" in names:
+        yield from tokens.text_bound(trial, data)
+    if {"quality", "copying"} & set(names):
+        known = _own_data(model) if training is None else _read_text(model, training)
+        if known is None:
+            log.warning("Comparing with DATA. If it is not the training text, give --training.")
+        samples = tokens.text_samples(trial, decoder)
+        compared = samples, tokens.real_passages(trial, data, samples), (known or data).text
+        if "quality" in names:
+            yield from prose.wording(*compared)
+        if "copying" in names:
+            yield from prose.copying(*compared)
+
+
+def _training_data(trial: Trial[Any], given: Data | None) -> Dataset:
     model, found = trial.model, None
     if given is not None:
         found = _read(model, given, None, conditions=False)
-    elif path := model.origin.get("data", {}).get("path"):
-        with suppress(UserError):
-            stored = read_dataset(path, **model.origin["reading"])
-            if stored.fingerprint() == model.origin["data"]["fingerprint"]:
-                found = model.conformed(stored, "The training data")
+    elif stored := _own_data(model):
+        found = model.conformed(stored, "The training data")
     if found is None:
         log.warning("Checking for copies of DATA. If it is not the training data, give --training.")
     elif found.fingerprint(conditions=False) == trial.data.fingerprint(conditions=False):
@@ -153,14 +219,14 @@ def _training_data(trial: Trial, given: Data | None) -> Dataset:
 
 
 def _measure(
-    trial: Trial,
+    trial: Trial[Any],
     names: Sequence[str],
     training: Data | None,
     features: str,
     drawing: dict[str, Any],
 ) -> Iterator[Measure]:
     model = trial.model
-    outer = model.codec.outer if isinstance(model.codec, Latent) else model.codec
+    outer, of_tokens = getattr(model.codec, "outer", model.codec), isinstance(model, TokenModel)
 
     def plain(values: np.ndarray) -> np.ndarray:
         tensors = outer.encode(values)
@@ -170,7 +236,8 @@ def _measure(
         return tensors.flatten(1).numpy()
 
     # Whatever can be refused is refused before the long work.
-    sampler = choose_sampler(model, **drawing) if {"quality", "copying"} & set(names) else None
+    choose = Decoder.choose if of_tokens else choose_sampler
+    sampler = choose(model, **drawing) if {"quality", "copying"} & set(names) else None
     known = _training_data(trial, training) if "copying" in names else None
     describe: quality.Features = plain
     described = "pixels" if model.makes_images else "standardised values"
@@ -179,10 +246,11 @@ def _measure(
         describe, described = ImageFeatures(features, side, str(model.device)), features
 
     if "bound" in names:
-        yield from (bits.vae_bounds if model.method == "vae" else bits.variational_bound)(trial)
+        bounds = {"vae": bits.vae_bounds, "maskgit": tokens.image_bound}
+        yield from bounds.get(model.method, bits.variational_bound)(trial)  # type: ignore[operator]
     if "ode" in names:
         yield from bits.ode_likelihood(trial)
-    if isinstance(model.codec, Latent):
+    if outer is not model.codec:
         yield from bits.reconstruction(trial)
     if sampler:
         samples = quality.draw(trial, sampler)

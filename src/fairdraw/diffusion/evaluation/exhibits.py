@@ -23,7 +23,7 @@ body { font: 16px/1.5 system-ui, sans-serif; max-width: 60em; margin: 2em auto; 
   color: #111; background: #fff; overflow-wrap: anywhere }
 table { border-collapse: collapse } figure { margin: 2em 0 } img { max-width: 100% }
 th, td { padding: .3em .6em; border-bottom: 1px solid #ddd; text-align: left }
-th, .number { white-space: nowrap } .number { text-align: right }
+th, .number { white-space: nowrap } .number { text-align: right } pre { white-space: pre-wrap }
 </style></head><body>
 """
 
@@ -59,6 +59,10 @@ def sound(caption: str, wave: np.ndarray, rate: int) -> Exhibit:
     return Exhibit(caption, "audio/wav", file.getvalue())
 
 
+def texts_shown(caption: str, texts: Sequence[str], between: str) -> Exhibit:
+    return Exhibit(caption, "text/plain", between.join(texts).encode(errors="replace"))
+
+
 def write_report(
     path: Path, title: str, measures: Sequence[Measure], exhibits: Sequence[Exhibit]
 ) -> None:
@@ -71,11 +75,14 @@ def write_report(
     parts.append("</table>\n")
     for caption, kind, content in exhibits:
         source = f'src="data:{kind};base64,{base64.b64encode(content).decode()}"'
-        tag = (
-            f'<img alt="" {source}>'
-            if kind == "image/png"
-            else f"<audio controls {source}></audio>"
-        )
+        if kind == "text/plain":
+            tag = f"<pre>{escape(content.decode())}</pre>"
+        else:
+            tag = (
+                f'<img alt="" {source}>'
+                if kind == "image/png"
+                else f"<audio controls {source}></audio>"
+            )
         parts.append(f"<figure><figcaption>{escape(caption)}</figcaption>{tag}</figure>\n")
     with atomic_path(path) as staged:
         staged.write_text("".join(parts) + "</body></html>\n", "utf-8", "replace")

@@ -1,17 +1,22 @@
 """How a model's samples compare with real data, and whether they are copies."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from fairdraw.diffusion.conditioning import Request
+from fairdraw.diffusion.discrete.decoder import Decoder
+from fairdraw.diffusion.discrete.painting import Painter
+from fairdraw.diffusion.discrete.sampling import draw_all
 from fairdraw.diffusion.evaluation.exhibits import values_picture
 from fairdraw.diffusion.evaluation.trial import FEWEST, Measure, Trial
-from fairdraw.diffusion.model import Request
 from fairdraw.diffusion.samplers import Sampler
 from fairdraw.diffusion.sampling import sample_batches
 from fairdraw.files.datasets import Dataset
 from fairdraw.files.scratch import CHUNK_VALUES
-from fairdraw.stats import kernel_distance, mean
+from fairdraw.progress import silent
+from fairdraw.stats import kernel_distance
 from fairdraw.stats.neighbours import nearest, precision_and_recall
 
 Features = Callable[[np.ndarray], np.ndarray]
@@ -21,14 +26,21 @@ _NEIGHBOURS, _COPY_RATIO = 10, 1 / 3
 _SHOWN, _SHOWN_NEIGHBOURS = 12, 3
 
 
-def draw(trial: Trial, sampler: Sampler) -> np.ndarray:
+def draw(trial: Trial[Any], sampler: Sampler | Decoder) -> np.ndarray:
     """For the conditions of the data, if it has any."""
     calls = sampler.steps * (1 if sampler.guidance == 1 else 2)
     count, asked, parts = max(FEWEST, trial.affordable(calls)), None, []
     if trial.data.labels is not None or trial.data.captions:
         asked = Request.of(trial.model.conditions_of(trial.data.part(trial.rows(count))))
-    size = trial.model.batch_size
-    batches = sample_batches(sampler, count, trial.seed, asked=asked)
+    batches: Iterator[Any]
+    if isinstance(sampler, Decoder):
+        size = (painter := Painter(sampler, asked)).size
+        batches = (each.samples for each in draw_all(painter, count, trial.seed, silent))
+    else:
+        size, batches = (
+            trial.model.batch_size,
+            sample_batches(sampler, count, trial.seed, asked=asked),
+        )
     for _, batch in zip(trial.batches("Sampling", count, size), batches, strict=False):
         parts.append(batch.values)
     values, names = np.concatenate(parts), trial.model.codec.columns
@@ -39,7 +51,7 @@ def draw(trial: Trial, sampler: Sampler) -> np.ndarray:
 
 
 def closeness(
-    trial: Trial, samples: np.ndarray, features: Features, name: str
+    trial: Trial[Any], samples: np.ndarray, features: Features, name: str
 ) -> Iterator[Measure]:
     ours, real = features(samples), features(trial.data.values(trial.rows(len(samples))))
     notes = {
@@ -53,7 +65,7 @@ def closeness(
 
 
 def copying(
-    trial: Trial, samples: np.ndarray, training: Dataset, scaled: Features
+    trial: Trial[Any], samples: np.ndarray, training: Dataset, scaled: Features
 ) -> Iterator[Measure]:
     """Real data gets the same test, since near-duplicates also come by chance."""
     real, size = trial.data.values(trial.rows(len(samples))), len(training.examples)
@@ -69,11 +81,7 @@ def copying(
         "copied_share_of_real": "The same for real data: what chance and duplicates give.",
     }
     for (measure, note), ratios in zip(notes.items(), (ours, theirs), strict=True):
-        share = mean(copies := (ratios < _COPY_RATIO).astype(float), 0 * copies, [], lam=0)
-        # Its interval has a width even when no copy is found.
-        yield Measure(
-            float(copies.mean()), share.se, share.lower, share.upper, measure, len(copies), note
-        )
+        yield Measure.share(measure, ratios < _COPY_RATIO, note)
     if trial.model.makes_images:
         worst = ours.argsort()[:_SHOWN]
         rows = [samples[worst], *map(training.values, places[worst, :_SHOWN_NEIGHBOURS].T)]

@@ -3,21 +3,23 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from fairdraw.diffusion.model import Model
+from fairdraw import stats
+from fairdraw.diffusion.loading import AnyModel
 from fairdraw.files.datasets import Dataset
 from fairdraw.progress import Progress, Report
-from fairdraw.stats import Estimate
 
 FEWEST, MOST = 8, 1000
 _MOST_VALUES = 2**25
 
+Kind = TypeVar("Kind", bound=AnyModel)
+
 
 @dataclass(frozen=True)
-class Measure(Estimate):
+class Measure(stats.Estimate):
     """An estimate with its 95% interval, from so many `examples`. `note` says how to read it."""
 
     measure: str
@@ -34,9 +36,23 @@ class Measure(Estimate):
         margin = float(stdtrit(max(1, count - 1), 0.975)) * se
         return cls(centre, se, centre - margin, centre + margin, measure, count, note)
 
+    @classmethod
+    def ratio(cls, measure: str, sums: np.ndarray, sizes: np.ndarray, note: str) -> "Measure":
+        """Of the two totals, with the delta method's standard error."""
+        ratio = sums.sum() / sizes.sum()
+        return cls.mean(measure, ratio + (sums - ratio * sizes) / sizes.mean(), note)
+
+    @classmethod
+    def share(cls, measure: str, flags: np.ndarray, note: str) -> "Measure":
+        """Its interval has a width even when all flags agree."""
+        if len(flags) < 2:
+            return cls.mean(measure, flags, note)
+        found = stats.mean(ones := flags.astype(float), 0 * ones, [], lam=0)
+        return cls(float(ones.mean()), found.se, found.lower, found.upper, measure, len(ones), note)
+
 
 class Exhibit(NamedTuple):
-    """For the report: a PNG picture or a WAV sound."""
+    """For the report: a PNG picture, a WAV sound or plain text."""
 
     caption: str
     kind: str
@@ -44,10 +60,10 @@ class Exhibit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(Generic[Kind]):
     """A measure spends about `calls` network calls, unless `count` says how many examples."""
 
-    model: Model
+    model: Kind
     data: Dataset
     count: int | None
     calls: float

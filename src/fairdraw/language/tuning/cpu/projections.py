@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fairdraw.language.llama_weights import LlamaWeights, Stack
+from fairdraw.nets.products import multiply_floats
 
 TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # So many weights are widened at a time, and stay in the cache until they are used.
@@ -35,15 +36,8 @@ def multiply(inputs: Tensor, matrix: Tensor) -> Tensor:
     if inputs.dtype != torch.float32:
         return functional.linear(inputs, matrix)
     rows = max(256, _WIDENED_AT_ONCE // matrix.shape[1] // 64 * 64)
-    parts = [_multiply_floats(inputs, part.float()) for part in matrix.split(rows)]
+    parts = [multiply_floats(inputs, part.float()) for part in matrix.split(rows)]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-
-
-def _multiply_floats(inputs: Tensor, matrix: Tensor) -> Tensor:
-    # PyTorch's default is MKL, which has half of oneDNN's speed on AMD processors.
-    if torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(inputs, matrix, None, "none", [], "")
-    return functional.linear(inputs, matrix)
 
 
 class Projection:
