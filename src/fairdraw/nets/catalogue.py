@@ -41,7 +41,10 @@ def build_network(description: Mapping[str, Any]) -> Any:
         parts = (config[name] and build_network(config[name]) for name in ("autoencoder", "prior"))
         return LatentNetwork(*parts)
     build, settings = _KINDS[kind]
-    network = build(settings(**config))
+    return start_at_zero(build(settings(**config)))
+
+
+def start_at_zero(network: nn.Module) -> nn.Module:
     for name, layer in network.named_modules():
         if name.endswith(_LAST_LAYERS):
             for parameter in layer.parameters():

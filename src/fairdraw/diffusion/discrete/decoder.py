@@ -25,7 +25,7 @@ _DEFAULTS = {
     ("embedding", "text"): ("ddpm", 128, 1.0),
     ("embedding", "pairs"): ("ddpm", 10, 1.0),
 }
-_CLAMP = 0.5
+_CLAMP = 1.0
 
 
 @dataclass(frozen=True)

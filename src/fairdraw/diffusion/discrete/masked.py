@@ -47,8 +47,15 @@ class AtRandom:
         return uniform.where(new, math.inf)
 
 
-class Remasking(AtRandom):
-    """Mask-Predict (Ghazvininejad et al., arXiv 1904.09324): the least sure go, new or not."""
+class Remasking:
+    """Mask-Predict (Ghazvininejad et al., arXiv 1904.09324): the least sure go, new or not.
+
+    Most tokens are sure at once, so the masks fall faster than the paper's line, which leaves the
+    last passes to the doubtful ones.
+    """
+
+    def masked_share(self, done: Tensor) -> Tensor:
+        return (1 - done) ** 2
 
     def priority(self, scores: Tensor, new: Tensor, uniform: Tensor, done: Tensor) -> Tensor:
         return scores

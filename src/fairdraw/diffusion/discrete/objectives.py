@@ -26,7 +26,7 @@ _LENGTH_WEIGHT = 0.5
 
 
 @dataclass
-class _OnTokens:
+class OnTokens:
     model: TokenModel
     examples: Examples
 
@@ -51,7 +51,7 @@ class _OnTokens:
         return cost, int(lengths.sum())
 
 
-class Unmasking(_OnTokens):
+class Unmasking(OnTokens):
     """The bound of absorbing diffusion, which Mask-Predict and MaskGIT train on too."""
 
     def batch(self, indices: np.ndarray, generator: torch.Generator) -> list[Tensor]:
@@ -65,7 +65,7 @@ class Unmasking(_OnTokens):
         return masked_cost(lambda x: network(x, context), tokens, drawn[0], context.lengths).sum()
 
 
-class Rounding(_OnTokens):
+class Rounding(OnTokens):
     """The squared error of the predicted embedding, and the cross-entropy of rounding it.
 
     Half of the rows also see an estimate from a first pass (Chen et al., arXiv 2208.04202).

@@ -101,7 +101,7 @@ def _describe_network(kind: str, config: TransformerConfig, size: str) -> dict[s
 
 def _batch_sizes(span: float, device: torch.device) -> tuple[int, int]:
     """Examples per step, and per pass."""
-    step, part = (4096, 2048) if device.type == "cpu" else (32_768, 32_768)
+    step, part = (4096, 4096) if device.type == "cpu" else (32_768, 32_768)
     batch = 2 ** round(math.log2(max(16, step / span)))
     return batch, min(batch, 2 ** round(math.log2(max(1, part / span))))
 
