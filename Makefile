@@ -3,14 +3,21 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test check constraints
+.PHONY: demo test browser check constraints
 
 demo: $(VENV)/runtime.stamp
 	$(BIN)/fairdraw demo
 
 # Waiting threads must sleep, or the two workers would spin against each other.
-test: $(VENV)/dev.stamp
+test: $(VENV)/dev.stamp browser
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Pages are tested in Chromium. Only root on Debian can be given it unasked; elsewhere they are skipped.
+browser:
+	@command -v chromium google-chrome >/dev/null \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq \
+			&& apt-get install -qq --no-install-recommends chromium fonts-wqy-microhei >/dev/null; } \
+		|| echo "Install Chromium to test the pages too."
 
 check: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

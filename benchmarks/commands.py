@@ -15,8 +15,10 @@ from verdicts import verdict
 
 from fairdraw.files.hub import text_model_folder, weight_files
 
-PARTS = ("diffusion", "generation", "detection")
+PARTS = ("diffusion", "runs", "tokens", "generation", "detection", "tuning", "tables", "labs")
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+WORDS = Path(os.__file__).read_text("utf-8").split()
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="google/ddpm-cifar10-32")
@@ -83,15 +85,89 @@ def generation():
 
 
 def detection():
-    words = Path(os.__file__).read_text("utf-8").split()
     show("keygen", SMALL, "--out", "key")
-    Path("page.txt").write_text(" ".join(random.choices(words, k=500)))
+    Path("page.txt").write_text(" ".join(random.choices(WORDS, k=500)))
     within(1, "one page", "detect", "page.txt", "--key", "key")
     for megabytes in (10, 100):
         with Path(f"{megabytes}MB.jsonl").open("w") as table:
             while table.tell() < megabytes * 1e6:
-                print(json.dumps({"text": " ".join(random.choices(words, k=500))}), file=table)
+                print(json.dumps({"text": " ".join(random.choices(WORDS, k=500))}), file=table)
         show("detect", table.name, "--key", "key")
+
+
+def runs():
+    code = "import numpy as n; [n.save(f'{k}.npy', n.random.rand(k, 28, 28)) for k in (8, 80, 800)]"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    run("train", "800.npy", "--out", "images", "--steps", 20)
+    show("export", "images", "--out", "pipeline")
+    for count in (8, 80):
+        show("invert", "images", f"{count}.npy", "--out", f"noise-{count}.npy", "--steps", 20)
+        show("evaluate", "images", "800.npy", "--count", count, "--measure", "quality,copying")
+        show("calibrate", "images", "--steps", 4, "--noises", max(16, 2 * count), "--force")
+
+
+def tokens():
+    for megabytes in (5, 50):
+        Path(f"{megabytes}MB.txt").write_text(
+            " ".join(random.choices(WORDS, k=170_000 * megabytes))
+        )
+        for vocabulary in ("subwords", "characters"):
+            options = "--steps", 5, "--vocabulary", vocabulary, "--force"
+            show("train", f"{megabytes}MB.txt", "--out", "text", *options)
+    for count in (4, 40):
+        show("sample", "text", "--out", f"{count}.txt", "--count", count)
+    for count in (100_000, 1_000_000):
+        with Path(f"{count}.tsv").open("w") as table:
+            table.write("source\ttarget\n")
+            table.writelines(f"{n}\t{' '.join(str(7 * n))}\n" for n in range(count))
+        show("train", table.name, "--out", "pairs", "--steps", 5, "--force")
+    for count in (300, 3000):
+        Path(f"{count}.csv").write_text("source\n" + "".join(f"{n}x\n" for n in range(count)))
+        show("sample", "pairs", "--prompts", f"{count}.csv", "--out", f"answers-{count}.csv")
+
+
+def tuning():
+    for count in (8, 80):
+        rows = (f"Tell me about the number {n}.,It comes after {n - 1}.\n" for n in range(count))
+        Path(f"answers-{count}.tsv").write_text("prompt,completion\n" + "".join(rows))
+        show("tune", SMALL, f"answers-{count}.tsv", "--out", "adapter", "--force")
+    show("merge", "adapter", "--out", "merged")
+    for adapter in ((), ("--adapter", "adapter")):
+        show(
+            "generate",
+            SMALL,
+            "1, 2, 3,",
+            "--raw",
+            "--max-tokens",
+            200,
+            "--temperature",
+            0,
+            "--draft",
+            "none",
+            *adapter,
+        )
+
+
+def tables():
+    for count in (100, 1000):
+        rows = (" ".join(random.choices(WORDS, k=20)) for _ in range(count))
+        Path(f"{count}.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in rows))
+        show("predict", JUDGE, f"{count}.jsonl", "--out", f"scored-{count}.csv")
+    for count in (100_000, 1_000_000):
+        with Path(f"rows-{count}.csv").open("w") as table:
+            table.write("label,prediction\n")
+            for row in range(count):
+                value = random.random()
+                table.write(f"{value + random.gauss(0, 0.1) if row < 300 else ''},{value}\n")
+        show("estimate", table.name)
+        show("plan", table.name, "--width", 0.01, "--out", f"plan-{count}.csv")
+        show("conformal", table.name, "--out", f"sets-{count}.csv")
+
+
+def labs():
+    for name in ("diffusion", "speculative", "watermark", "inference"):
+        seconds, megabytes = run("lab", name)
+        verdict(f"lab {name} within 30 s", f"{seconds:.1f} s, {megabytes:.0f} MB", seconds <= 30)
 
 
 within(0.3, "--help", "--help")

@@ -58,6 +58,15 @@ def on_text():
         costs[stage] = exact_bits(peer, held_out)
     print("left to right, bits per character by tenth:", np.round([*costs.values()], 2))
     peer.network.load_state_dict(snapshots[min(costs, key=costs.get)])
+    measured(
+        "masked, at random",
+        models["masked"],
+        held_out,
+        measures=["quality"],
+        training=known,
+        count=64,
+        sampler="random",
+    )
     for name, model in (models | {"left to right": peer}).items():
         drawing = {"count": 64, "sampler": "leftmost" if model is peer else "auto", "seed": 0}
         found = measured(name, model, held_out, measures=["quality"], training=known, **drawing)

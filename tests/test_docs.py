@@ -28,6 +28,17 @@ def test_the_evaluating_page_runs_as_written(tmp_path, monkeypatch):
     assert abs(found.estimate - 2.05) < 4 * found.se
 
 
+def test_the_page_on_tokens_runs_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page("tokens.md")
+    assert (names["filled"], names["named"]) == (["one two three"], ["two", "one"])
+
+
+def test_the_page_on_labs_runs_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_page("learning.md")["findings"][0].theory == 1 / 8
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):

@@ -24,3 +24,11 @@ def refuse_options(given: Collection[str], unused: Collection[str], reason: str)
     """Names are Python's, such as `time_steps`."""
     for name in (name for name in unused if name in given):
         raise UserError(f"{reason}. Leave out --{_FLAGS.get(name, name).replace('_', '-')}.")
+
+
+def require_all_between(
+    option: str, values: Collection[float], lowest: float, highest: float, most: int = 20
+) -> None:
+    require_between(f"The number of values in {option}", len(values), 1, most)
+    for value in values:
+        require_between(option, value, lowest, highest)

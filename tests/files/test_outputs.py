@@ -84,3 +84,27 @@ def test_stored_files_are_checked_for_kind_version_and_damage(tmp_path):
         staged.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(UserError, match="damaged"):
         TensorFormat("run", 2).read(path)
+
+
+def test_an_output_has_one_writer_who_clears_up_after_a_killed_one(tmp_path):
+    import subprocess
+    import sys
+
+    from fairdraw.files.atomic import atomic_path, claimed
+
+    out = tmp_path / "result.txt"
+    code = (
+        "import sys; from fairdraw.files.atomic import *; out = Path(sys.argv[1])\n"
+        "with claimed(out), atomic_path(out): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, out], **pipes) as other:
+        other.stdout.readline()
+        with pytest.raises(UserError, match="Another process"), claimed(out):
+            pass
+        other.kill()
+    with atomic_path(tmp_path / "neighbour.txt") as staged:
+        assert len(list(tmp_path.iterdir())) == 2
+        with claimed(out), claimed(out):
+            assert list(tmp_path.iterdir()) == [staged.parent]
+        staged.touch()

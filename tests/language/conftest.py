@@ -1,14 +1,7 @@
-import json
-
 import numpy as np
 import pytest
 
 from fairdraw.language.interface import Cache, LanguageModel
-
-TEMPLATE = (
-    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
 
 
 class TableModel(LanguageModel):
@@ -73,73 +66,6 @@ def exact_law():
 @pytest.fixture(scope="session")
 def table_model():
     return TableModel
-
-
-def save_tokenizer(folder, text, template):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=280,
-        special_tokens=["<|end|>", "<|start|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator([text], trainer)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": "<|end|>", "bos_token": "<|start|>", "chat_template": template}
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-
-
-@pytest.fixture(scope="session")
-def text_checkpoint(tmp_path_factory):
-    """Saves a small random model with a byte-level tokenizer, and gives its folder."""
-
-    def save(
-        kind="llama",
-        folder=None,
-        dtype="bfloat16",
-        text="the quick brown fox jumps over the lazy dog and then rests",
-        template=TEMPLATE,
-        shard="1GB",
-        **changes,
-    ):
-        import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
-
-        options = {
-            "vocab_size": 280,
-            "hidden_size": 136,
-            "intermediate_size": 200,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "max_position_embeddings": 512,
-            "initializer_range": 0.1,
-            "bos_token_id": 1,
-            "eos_token_id": 0,
-            "pad_token_id": 0,
-        }
-        torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **options | changes))
-        with torch.no_grad():  # or gains would all be 1, and biases 0
-            for name, vector in model.named_parameters():
-                if vector.ndim == 1 or "embed" in name:
-                    vector += 0.2 * torch.randn_like(vector)
-        folder = folder or tmp_path_factory.mktemp("alone") / kind
-        model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
-        save_tokenizer(folder, text, template)
-        return folder
-
-    return save
-
-
-@pytest.fixture(scope="session")
-def llama(text_checkpoint):
-    return text_checkpoint()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -88,7 +88,7 @@ def test_an_update_too_small_for_bfloat16_is_kept(llama, tmp_path):
 
     assert lost(our_logits(llama, tmp_path / "adapter")) < 0.05
     assert lost(logits(stock(merge(tmp_path / "adapter", tmp_path / "wide").out))) < 0.05
-    narrow = merge(tmp_path / "adapter", tmp_path / "narrow", dtype="bfloat16")
+    narrow = merge(tmp_path / "adapter", tmp_path / "narrow", precision="bfloat16")
     assert lost(logits(stock(narrow.out))) > 0.5
 
 

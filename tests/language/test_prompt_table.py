@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 import pytest
@@ -69,8 +70,9 @@ def test_resuming_another_job_is_refused_and_loses_nothing(model, table, tmp_pat
         generate_table(model, table, out, max_tokens=4, resume=True)
     with pytest.raises(UserError, match="is the input"):
         generate_table(model, out, out, force=True)
-    with open_journal(out, resume=True), pytest.raises(UserError, match="Another process"):
-        generate_table(model, table, out, force=True)
+    with open_journal(out, resume=True), ThreadPoolExecutor() as other:
+        refusal = other.submit(generate_table, model, table, out, force=True).exception()
+    assert "Another process" in str(refusal)
     table.write_text("prompt\nsomething else\n")
     with pytest.raises(UserError, match="another prompt"):
         generate_table(model, table, out, max_tokens=3, resume=True)

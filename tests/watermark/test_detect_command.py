@@ -86,7 +86,7 @@ def test_the_command_reports_each_row_and_writes_a_page(key, key_file, writer, t
     rows = [writer.write(400, 0, key), hostile, None]
     pl.DataFrame({"id": [1, 2, 3], "text": rows}).write_ndjson(table := tmp_path / "texts.jsonl")
     page = tmp_path / "page.html"
-    printed, notices = run(table, "--key", key_file, "--json", "--fdr", "--html", page)
+    printed, notices = run(table, "--key", key_file, "--json", "--fdr", "--out", page)
     results = [json.loads(line) for line in printed.splitlines()]
     assert [each["verdict"] for each in results] == ["marked", "no evidence", "too short to tell"]
     assert results[0]["p_value"] == detect(rows[0], key).p_value
@@ -98,6 +98,6 @@ def test_the_command_reports_each_row_and_writes_a_page(key, key_file, writer, t
     everything = printed + notices + page.read_text(encoding="utf-8")
     assert json.loads(key_file.read_text())["secret"][:16] not in everything
     assert "human" not in printed + parsed.text
-    assert "--force" in run(table, "--key", key_file, "--html", page, status=2)[1]
+    assert "--force" in run(table, "--key", key_file, "--out", page, status=2)[1]
     assert "Add --model" in run(table, "--key", key_file, "--temperature", 1, status=2)[1]
     assert run("-", "--key", key_file, stdin=rows[0])[0].startswith("standard input: marked")

@@ -88,11 +88,10 @@ def estimate(
 ) -> None:
     """Estimate from many predictions and a few labels, with a valid interval."""
     options = _question(locals())
-    from fairdraw.cli.answers import describe
     from fairdraw.stats import tabular
 
     for each in tabular.estimate(**options):
-        show(as_json, each.as_dict(), describe(each))
+        show(as_json, each.as_dict(), each.describe())
 
 
 def plan(
@@ -189,7 +188,9 @@ def predict(
     ],
     table: Annotated[Path, Argument(metavar="TABLE", help="A table of texts.")],
     out: Annotated[Path, Option(metavar="TABLE", help="The table with its predictions.")],
-    text: Annotated[str, Option(metavar="COL", help="The column of texts.")] = "text",
+    text: Annotated[
+        str, Option("--text", "--column", metavar="COL", help="The column of texts.")
+    ] = "text",
     question: Annotated[
         str | None, Option(help="A yes/no question, or a whole prompt with {text} in it.")
     ] = None,

@@ -12,6 +12,7 @@ from fairdraw.cli.options import (
     AdapterName,
     AsJson,
     Device,
+    Draft,
     Force,
     LanguageModelName,
     MinP,
@@ -21,6 +22,7 @@ from fairdraw.cli.options import (
     Temperature,
     TopK,
     TopP,
+    Weights,
 )
 from fairdraw.cli.output import shared_work, show
 from fairdraw.errors import UserError
@@ -58,17 +60,13 @@ def generate(
         Path | None, Option("--key", metavar="KEY", help="Mark the text with this key.")
     ] = None,
     adapter: AdapterName = None,
-    draft: Annotated[
-        str, Option(help="auto, none, lookup, or a smaller model with the same tokenizer.")
-    ] = "auto",
+    draft: Draft = "auto",
     lookup: Annotated[bool, Option(help="Draft by lookup beside a draft model.")] = True,
     draft_length: Annotated[
         int | None, Option(help="Draft tokens a round. Default: as many as pay.")
     ] = None,
     rule: Annotated[str, Option(help="How drafts are verified: block or token.")] = "block",
-    weights: Annotated[
-        str, Option(help="stored, or int8, which is faster and changes the law.")
-    ] = "stored",
+    weights: Weights = "stored",
     probabilities: Annotated[
         bool, Option("--probabilities", help="Report each token's probability.")
     ] = False,

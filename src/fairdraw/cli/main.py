@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from fairdraw.cli import diffusion, inference, language, sampling, tuning, watermark
+from fairdraw.cli import diffusion, inference, labs, language, sampling, serving, tuning, watermark
+from fairdraw.cli.output import claiming
 from fairdraw.errors import UserError
 
 app = typer.Typer(
@@ -35,8 +36,11 @@ for command in (
     inference.estimate,
     inference.plan,
     inference.conformal,
+    serving.serve,
+    serving.explore,
 ):
-    app.command()(command)
+    app.command()(claiming(command))
+app.add_typer(labs.app, name="lab")
 
 
 def _show_version(asked: bool) -> None:

@@ -39,3 +39,7 @@ MinP = Annotated[float | None, Option(help="0 is off. Default: the model's, or 0
 RepetitionPenalty = Annotated[float | None, Option(help="1 is off. Default: the model's, or 1.")]
 Raw = Annotated[bool, Option("--raw", help="Use no chat template.")]
 System = Annotated[str | None, Option(help="A system message.")]
+Draft = Annotated[
+    str, Option(help="auto, none, lookup, or a smaller model with the same tokenizer.")
+]
+Weights = Annotated[str, Option(help="stored, or int8, which is faster and changes the law.")]

@@ -6,13 +6,15 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import wraps
 from typing import Any
 
 from fairdraw.progress import Progress, Report, silent
 
 _LOG_INTERVAL_SECONDS = 30
+_OUTPUTS = ("out", "plot", "trajectory")
 
 
 def _finite(value: Any) -> Any:
@@ -24,6 +26,23 @@ def _finite(value: Any) -> Any:
 
 def show(as_json: bool, fields: Mapping[str, Any], sentence: str) -> None:
     print(json.dumps(_finite(fields), default=str) if as_json else sentence, flush=True)
+
+
+def claiming(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, refused while another one is writing any of its outputs."""
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        from fairdraw.files.atomic import claimed
+
+        with ExitStack() as claims:
+            # Of a launcher's processes, only the first writes.
+            for name in _OUTPUTS if os.environ.get("RANK", "0") == "0" else ():
+                if options.get(name):
+                    claims.enter_context(claimed(options[name]))
+            command(**options)
+
+    return run
 
 
 @contextmanager

@@ -121,7 +121,7 @@ def merge(
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The new model's folder.")],
     model: Annotated[str | None, Option(help="Default: the one that the adapter names.")] = None,
-    dtype: Annotated[
+    precision: Annotated[
         str, Option(help="float32; or bfloat16 or float16, which round small updates away.")
     ] = "float32",
     force: Force = False,
@@ -130,5 +130,5 @@ def merge(
     """Write an adapter and its model as one plain model."""
     from fairdraw.language import merge
 
-    result = merge(adapter, out, model=model, dtype=dtype, force=force)
+    result = merge(adapter, out, model=model, precision=precision, force=force)
     show(as_json, vars(result), f"Merged {result.layers:,} layers of {result.model} into {out}.")

@@ -86,7 +86,7 @@ def detect(
         bool, Option("--fdr", help="Let --level bound the share of false ones among the marked.")
     ] = False,
     column: Annotated[str, Option(help="A table's column of texts.")] = "text",
-    html: Annotated[Path | None, Option(help="Also write a page of highlighted texts.")] = None,
+    out: Annotated[Path | None, Option(help="Also write a page of highlighted texts.")] = None,
     model: Annotated[
         str | None, Option(help="Use the model-aware test, which needs far fewer tokens.")
     ] = None,
@@ -106,7 +106,7 @@ def detect(
     as_json: AsJson = False,
 ) -> None:
     """Test texts for a key's watermark. Sampling options tell --model how they were generated."""
-    from fairdraw.files.atomic import refuse_overwrite
+    from fairdraw.files.pages import check_page
     from fairdraw.files.texts import MAX_CHARACTERS, Text, read_texts
     from fairdraw.watermark import detect_many, load_key
     from fairdraw.watermark.detection import require_level
@@ -126,10 +126,8 @@ def detect(
             "The adapter, prompt and sampling options serve the model-aware test. Add --model."
         )
     require_level(level)
-    if html:
-        if html.suffix.lower() not in (".html", ".htm") or html.is_dir():
-            raise UserError(f"Cannot write a page to {html}. Name an .html file.")
-        refuse_overwrite(html, force)
+    if out:
+        check_page(out, force)
     loaded = load_key(key)
     if str(file) == "-":
         typed = sys.stdin.read(MAX_CHARACTERS + 1).replace("\r\n", "\n")
@@ -146,8 +144,8 @@ def detect(
         predictor = Predictor(reader, **options)
     texts = (text._replace(prompt=text.prompt or prompt) for text in texts)
     results = _shown(detect_many(texts, loaded, level=level, fdr=fdr, model=predictor), as_json)
-    if html:
-        write_page(html, results, loaded)
+    if out:
+        write_page(out, results, loaded)
     else:
         for _ in results:
             pass

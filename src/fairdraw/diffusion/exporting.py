@@ -1,7 +1,6 @@
 """`export`: an image model in the form that stock diffusers loads."""
 
 import logging
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from fairdraw.diffusion.codecs import Latent
 from fairdraw.diffusion.loading import AnyModel, Source, as_model
 from fairdraw.diffusion.model import Model
 from fairdraw.errors import UserError
-from fairdraw.files.atomic import refuse_overwrite, staging_folder
+from fairdraw.files.atomic import move_model, refuse_overwrite, staging_folder
 from fairdraw.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -77,13 +76,9 @@ def export(model: AnyModel | Source, out: Source, *, force: bool = False) -> Exp
     pipeline, names = DDIMPipeline(*_stock_parts(model)), list(model.class_names)
     with staging_folder(out) as staging:
         pipeline.save_pretrained(staging)
-        (out / _INDEX).unlink(missing_ok=True)
-        for path in sorted(staging.glob("*/*")):
-            (out / path.parent.name).mkdir(exist_ok=True)
-            shutil.copymode(staging / _INDEX, path)  # safetensors leaves its files private
-            path.replace(out / path.relative_to(staging))
-        if not names:
-            (staging / _INDEX).replace(out / _INDEX)
+        if names:
+            (staging / _INDEX).unlink()
+        move_model(staging, out, _INDEX)
     if model.codec.shape != tuple(model.codec.data_shape):
         log.warning("Its images are padded. Keep their first %d×%d.", *model.codec.data_shape[1:])
     return Exported(out, not names, names)

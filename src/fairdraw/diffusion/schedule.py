@@ -4,6 +4,7 @@ A noise level is the σ of y = x₀ + σε. The state of DDPM's forward process 
 ᾱ is 1/(1 + σ²).
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -104,6 +105,13 @@ class Schedule:
         """The forward process at `times`: √ᾱ x₀ + √(1 − ᾱ) ε."""
         sigma = self.levels(times, clean)
         return (clean + sigma * noise) * (1 + sigma**2).rsqrt()
+
+    def walk(self, clean: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+        """One path of the forward process, a time step at a time: √(1 − β) x + √β ε."""
+        state, signal = clean, np.append(1, 1 / (1 + self.sigmas**2))
+        for kept in (signal[1:] / signal[:-1]).tolist():
+            noise = torch.randn(clean.shape, generator=generator, dtype=clean.dtype)
+            yield (state := kept**0.5 * state + (1 - kept) ** 0.5 * noise)
 
 
 def reverse_variances(now: Level, then: Level) -> tuple[Level, Level]:

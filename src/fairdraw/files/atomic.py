@@ -1,14 +1,16 @@
 """Outputs that appear whole or not at all."""
 
+import hashlib
 import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fairdraw.errors import UserError
+from fairdraw.files.cache import cache_folder
 
 _STAGING_PREFIX = ".fairdraw-partial-"
 
@@ -26,11 +28,34 @@ def free_name(stem: str, suffix: str = "") -> Path:
     return next(path for name in names if not (path := Path(name + suffix)).exists())
 
 
+def _digest(name: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
+
+
 @contextmanager
-def staging_folder(parent: Path) -> Iterator[Path]:
-    """A hidden temporary folder, from which files move into `parent` by a rename."""
+def claimed(path: Path) -> Iterator[None]:
+    """Be the only process that writes `path`, and clear up after any that was killed at it."""
+    from filelock import FileLock, Timeout
+
+    target = path.expanduser().resolve()
+    try:
+        held = FileLock(cache_folder("locks") / _digest(target), is_singleton=True).acquire(0)
+    except Timeout as error:
+        raise UserError(
+            f"Another process is writing {path}. Wait, or choose another name."
+        ) from error
+    with held:
+        remove_leftovers(target.parent, f"{_digest(target.name)}-")
+        remove_leftovers(target, f"{_digest('')}-")
+        yield
+
+
+@contextmanager
+def staging_folder(parent: Path, name: str = "") -> Iterator[Path]:
+    """A hidden temporary folder, from which `name`, or any files, are renamed into `parent`."""
     parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=parent) as staging:
+    prefix = f"{_STAGING_PREFIX}{_digest(name)}-"
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as staging:
         yield Path(staging)
 
 
@@ -38,14 +63,26 @@ def staging_folder(parent: Path) -> Iterator[Path]:
 def atomic_path(destination: Path) -> Iterator[Path]:
     """Yield a path to write a file at; it becomes `destination` if all goes well."""
     target = destination.resolve()
-    with staging_folder(target.parent) as staging:
+    with staging_folder(target.parent, target.name) as staging:
         yield (staged := staging / destination.name)
         with staged.open("r+b") as file:
             os.fsync(file.fileno())
         staged.replace(target)
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Delete what killed writers left in `folder`. The caller must be its only writer."""
-    for staging in folder.glob(f"{_STAGING_PREFIX}*"):
+def move_model(staging: Path, out: Path, index: str, stale: Iterable[Path] = ()) -> None:
+    """A folder is a model only once it has its `index` file, so that goes first and comes last."""
+    files = [path for path in staging.rglob("*") if path.is_file()]
+    usual = next(path for path in files if path.suffix == ".json").stat().st_mode
+    for path in (out / index, *stale):
+        path.unlink(missing_ok=True)
+    for path in sorted(files, key=lambda path: path == staging / index):
+        (target := out / path.relative_to(staging)).parent.mkdir(exist_ok=True)
+        path.chmod(usual)  # safetensors leaves its files private
+        path.replace(target)
+
+
+def remove_leftovers(folder: Path, start: str = "") -> None:
+    """Delete what killed writers left in `folder`. The caller must be their only successor."""
+    for staging in folder.glob(f"{_STAGING_PREFIX}{start}*"):
         shutil.rmtree(staging)

@@ -1,5 +1,6 @@
 """Audio files, of any rate and number of channels, as mono samples."""
 
+import io
 import logging
 import math
 from collections.abc import Iterator
@@ -55,11 +56,16 @@ def read_audio(path: Path, rate: int) -> Wave:
     return resample_poly(wave, rate // common, own // common).astype(np.float32)
 
 
-def write_audio(path: Path, wave: Wave, rate: int) -> None:
+def as_wav(wave: Wave, rate: int) -> bytes:
     import soundfile
 
+    soundfile.write(file := io.BytesIO(), wave.clip(-1, 1), rate, "PCM_16", format="WAV")
+    return file.getvalue()
+
+
+def write_audio(path: Path, wave: Wave, rate: int) -> None:
     with atomic_path(path) as staged:
-        soundfile.write(staged, wave.clip(-1, 1), rate, "PCM_16", format="WAV")
+        staged.write_bytes(as_wav(wave, rate))
 
 
 def join_recordings(path: Path, rate: int | None) -> tuple[Wave, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -10,11 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
-
 from fairdraw.errors import UserError
-from fairdraw.files.atomic import refuse_overwrite
-from fairdraw.files.cache import cache_folder
+from fairdraw.files.atomic import claimed, refuse_overwrite
 from fairdraw.files.table_writer import beside, check_table_name, refuse_input, write_table
 
 if TYPE_CHECKING:
@@ -89,15 +85,8 @@ class Journal:
 @contextmanager
 def open_journal(out: Path, resume: bool) -> Iterator[Journal]:
     """The journal of `out`, for this process alone. Unless `resume`, it starts empty."""
-    name = hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:32]
     out.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(cache_folder("locks") / name).acquire(blocking=False)
-    except Timeout as error:
-        raise UserError(
-            f"Another process is writing {out}. Wait, or choose another name."
-        ) from error
-    with lock, journal_path(out).open("a+b") as file:
+    with claimed(out), journal_path(out).open("a+b") as file:
         if not resume:
             file.truncate(0)
         file.seek(0)

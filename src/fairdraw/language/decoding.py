@@ -1,5 +1,6 @@
 """The one decoding loop. Plain decoding is speculation with no draft tokens."""
 
+import sys
 import time
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import numpy as np
 from fairdraw.language.drafting import Drafter, Drafts, Planner
 from fairdraw.language.interface import Extension, LanguageModel, Logits
 from fairdraw.language.laws import Sampling
+from fairdraw.language.memory import Memory, Reading
 from fairdraw.language.request import Request
 from fairdraw.language.text import TextStream
 from fairdraw.language.verification import RULES
@@ -43,16 +45,30 @@ class Decoding:
         request: Request,
         text: TextStream,
         rng: np.random.Generator,
+        known: Reading | None = None,
     ) -> None:
         self.request, self._text, self._rng = request, text, rng
-        self._tokens, self._cache = list(request.prompt), target.open(request.capacity)
-        self.drafter = Drafter(drafts, request, target.vocabulary, rng)
+        self._tokens = list(request.prompt)
+        if known:
+            self._cache = target.copy(known.target, len(known.tokens), request.capacity)
+        else:
+            self._cache = target.open(request.capacity)
+        self.cached_tokens = self._cache.length
+        self.drafter = Drafter(drafts, request, target.vocabulary, rng, known)
         self.rounds: list[Round] = []
         self.seconds = self.prompt_seconds = 0.0
 
-    def prompt_to_read(self) -> Extension:
-        """All but the last token, which goes with the first drafts."""
-        return Extension(self._cache, self._tokens[:-1], 0)
+    @property
+    def reading(self) -> Reading:
+        return Reading(self._tokens[: self._cache.length], self._cache, self.drafter.cache)
+
+    @property
+    def unread(self) -> int:
+        """Of the prompt, all but the last token, which goes with the first drafts."""
+        return len(self._tokens) - 1 - self._cache.length
+
+    def prompt_to_read(self, most: int) -> Extension:
+        return Extension(self._cache, self._tokens[self._cache.length : -1][:most], 0)
 
     def to_verify(self) -> Extension:
         tokens = [self._tokens[-1], *(guess.token for guess in self.drafter.guesses)]
@@ -92,35 +108,68 @@ class Decoding:
 
 
 class Batch:
-    """Sequences that share passes. They may join and leave between any two steps."""
+    """Sequences that share passes. They may join and leave between any two steps.
 
-    def __init__(self, target: LanguageModel, drafts: Drafts) -> None:
-        self._target, self._drafts = target, drafts
+    A step reads at most `reading` tokens of new prompts, so that the others need not wait long.
+    """
+
+    def __init__(
+        self,
+        target: LanguageModel,
+        drafts: Drafts,
+        memory: Memory | None = None,
+        reading: int = sys.maxsize,
+    ) -> None:
+        self._target, self._drafts, self._memory, self._reading = target, drafts, memory, reading
         self._planner = Planner(drafts)
         self.running: list[Decoding] = []
 
     def add(self, request: Request, text: TextStream, rng: np.random.Generator) -> Decoding:
         if not self.running:  # so that a request on its own owes nothing to earlier ones
             self._planner = Planner(self._drafts)
-        self.running.append(Decoding(self._target, self._drafts, request, text, rng))
+        known = self._memory.recall(request.prompt) if self._memory else None
+        self.running.append(Decoding(self._target, self._drafts, request, text, rng, known))
         return self.running[-1]
 
+    def remove(self, decoding: Decoding) -> None:
+        self.running.remove(decoding)
+        tokens, target, draft = decoding.reading
+        if self._memory and (size := len(tokens)):
+            # The copies leave behind the room that was kept for more tokens.
+            model = self._drafts.model
+            small = model.copy(draft, size, size) if model and draft else None
+            trimmed = Reading(tokens, self._target.copy(target, size, size), small)
+            self._memory.keep(trimmed, len(decoding.request.prompt))
+
+    def _read_prompts(self, fresh: list[Decoding]) -> None:
+        parts, room = [], self._reading
+        for each in fresh:
+            parts.append(each.prompt_to_read(room))
+            room -= len(parts[-1].tokens)
+        self._target.extend(parts)
+        if model := self._drafts.model:
+            model.extend(
+                [x for each in fresh if not each.unread for x in each.drafter.prompt_to_read()]
+            )
+
     def step(self) -> list[tuple[Decoding, Round]]:
-        """Give every sequence at least one more token. Those that finish leave the batch."""
+        """Give each sequence whose prompt is read at least one token. Finished ones leave."""
         started = time.perf_counter()
         if fresh := [each for each in self.running if not each.rounds]:
-            self._target.extend([each.prompt_to_read() for each in fresh])
-            if model := self._drafts.model:
-                model.extend([part for each in fresh for part in each.drafter.prompt_to_read()])
+            self._read_prompts(fresh)
             for each in fresh:
-                each.prompt_seconds = time.perf_counter() - started
+                each.prompt_seconds = each.seconds + time.perf_counter() - started
 
-        self._planner.propose([each.drafter for each in self.running])
-        logits = self._target.extend([each.to_verify() for each in self.running])
-        done = [(each, each.advance(rows)) for each, rows in zip(self.running, logits, strict=True)]
-        self._planner.record(sum(len(added.token_ids) for _, added in done))
+        done = []
+        if ready := [each for each in self.running if not each.unread]:
+            self._planner.propose([each.drafter for each in ready])
+            logits = self._target.extend([each.to_verify() for each in ready])
+            done = [(each, each.advance(rows)) for each, rows in zip(ready, logits, strict=True)]
+            self._planner.record(sum(len(added.token_ids) for _, added in done))
 
         for each in self.running:
             each.seconds += time.perf_counter() - started
-        self.running = [each for each, added in done if not added.finish_reason]
+        for each, added in done:
+            if added.finish_reason:
+                self.remove(each)
         return done

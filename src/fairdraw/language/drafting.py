@@ -15,6 +15,7 @@ from fairdraw.language.costs import Cost
 from fairdraw.language.interface import Cache, Extension, LanguageModel, Logits
 from fairdraw.language.laws import Law, Sampling, certainty, draw
 from fairdraw.language.lookup import Lookup, Match
+from fairdraw.language.memory import Reading
 from fairdraw.language.request import Request
 
 MAX_DRAFT_LENGTH = 32
@@ -42,11 +43,11 @@ class Drafts:
     target_cost: Cost | None = None
     model_cost: Cost | None = None
 
-    def model_repays_reading(self, request: Request) -> bool:
+    def model_repays_reading(self, request: Request, known: int = 0) -> bool:
         if request.draft_length is not None or not (self.target_cost and self.model_cost):
             return request.draft_length != 0
         saving = _LIKELY_SAVING * (request.max_tokens - 1) * self.target_cost(1)
-        return self.model_cost(len(request.prompt)) < saving
+        return self.model_cost(len(request.prompt) - known) < saving
 
 
 class _Tally:
@@ -78,15 +79,24 @@ class Drafter:
     """One sequence's guesses, and its own record of how such guesses fared."""
 
     def __init__(
-        self, drafts: Drafts, request: Request, vocabulary: int, rng: np.random.Generator
+        self,
+        drafts: Drafts,
+        request: Request,
+        vocabulary: int,
+        rng: np.random.Generator,
+        known: Reading | None = None,
     ) -> None:
         self._request, self._vocabulary, self._rng = request, vocabulary, rng
         self._model, self._lookup = drafts.model, Lookup() if drafts.lookup else None
-        self._cache: Cache | None = None
+        self.cache: Cache | None = None
         if drafts.model and len(request.prompt) < drafts.model.context:
-            worthwhile = drafts.model_repays_reading(request)
             capacity = min(request.capacity, drafts.model.context)
-            self._cache = drafts.model.open(capacity) if worthwhile else None
+            if known and known.draft:
+                self.cache = drafts.model.copy(known.draft, len(known.tokens), capacity)
+            if not drafts.model_repays_reading(request, self.cache.length if self.cache else 0):
+                self.cache = None
+            elif not self.cache:
+                self.cache = drafts.model.open(capacity)
         self._by_match = [_Tally(prior) for prior in _MATCH_PRIORS]
         self._by_sureness = [_Tally(prior) for prior in _SURENESS_PRIORS]
         self._model_tally = _Tally(_MODEL_PRIOR)
@@ -97,7 +107,7 @@ class Drafter:
             self._lookup.index(self._text)
 
     def prompt_to_read(self) -> list[Extension]:
-        return [self._unread(self._cache, len(self._text) - 1, 0)] if self._cache else []
+        return [self._unread(self.cache, len(self._text) - 1, 0)] if self.cache else []
 
     def _unread(self, cache: Cache, end: int, outputs: int) -> Extension:
         assert self._model
@@ -127,9 +137,9 @@ class Drafter:
             match = None
         if match and by_lookup >= min(_TRUSTED_LOOKUP, by_model + _LOOKUP_LEAD):
             return match
-        fits = self._cache and len(self._text) <= self._cache.capacity
-        if self._cache and fits and self._reach * by_model > row_price + call_price:
-            return self._unread(self._cache, len(self._text), 1)
+        fits = self.cache and len(self._text) <= self.cache.capacity
+        if self.cache and fits and self._reach * by_model > row_price + call_price:
+            return self._unread(self.cache, len(self._text), 1)
         return match
 
     def add_match(self, match: Match) -> None:
@@ -167,8 +177,8 @@ class Drafter:
             self._text.append(token)
             if self._lookup:
                 self._lookup.index(self._text)
-        if self._cache:
-            self._cache.rewind(len(self._text) - 1)
+        if self.cache:
+            self.cache.rewind(len(self._text) - 1)
         self.guesses, self._reach = [], 1.0
 
 

@@ -1,16 +1,19 @@
 """`generate`, and its streaming and batched forms."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from fairdraw.errors import UserError, require_between
 from fairdraw.language.decoding import Batch, Decoding, Round
+from fairdraw.language.memory import Memory
 from fairdraw.language.model import Source, TextModel, as_model
 from fairdraw.language.options import Options, Prompt, Settings
+from fairdraw.language.request import Request
 from fairdraw.language.text import TextStream
 
 DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE = 8, 1024
@@ -75,14 +78,27 @@ class Piece(Round):
     result: Generation | None
 
 
-def _result(row: int, prompt: Prompt, decoding: Decoding, seed: int) -> Generation | None:
+class Task(NamedTuple):
+    """A numbered prompt that has been checked and tokenised."""
+
+    row: int
+    prompt: Prompt
+    settings: Settings
+    request: Request
+
+    @classmethod
+    def of(cls, model: TextModel, row: int, prompt: Prompt, settings: Settings) -> "Task":
+        return cls(row, prompt, settings, settings.request(model, prompt))
+
+
+def _result(task: Task, decoding: Decoding) -> Generation | None:
     rounds = decoding.rounds
     if not (reason := rounds[-1].finish_reason):
         return None
     probabilities = [value for each in rounds for value in each.probabilities or ()]
     return Generation(
-        row=row,
-        prompt=prompt,
+        row=task.row,
+        prompt=task.prompt,
         text="".join(each.text for each in rounds),
         token_ids=[token for each in rounds for token in each.token_ids],
         finish_reason=reason,
@@ -92,34 +108,63 @@ def _result(row: int, prompt: Prompt, decoding: Decoding, seed: int) -> Generati
         target_passes=len(rounds),
         seconds=decoding.seconds,
         prompt_seconds=decoding.prompt_seconds,
-        seed=seed,
+        seed=task.settings.seed,
         probabilities=probabilities or None,
     )
+
+
+class Texts:
+    """A `Batch` of up to `size` places, in terms of prompts and pieces of text."""
+
+    def __init__(
+        self, model: TextModel, size: int, memory: Memory | None = None, reading: int = sys.maxsize
+    ) -> None:
+        self._model, self._size = model, size
+        self._batch = Batch(model.network, model.drafts, memory, reading)
+        self._tasks: dict[Decoding, Task] = {}
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def has_room(self, task: Task) -> bool:
+        reserved = sum(each.request.capacity for each in (task, *self._tasks.values()))
+        return not self or (len(self) < self._size and reserved <= self._size * _TOKENS_PER_PLACE)
+
+    def add(self, task: Task) -> Decoding:
+        row, prompt, settings, request = task
+        before = request.prompt if settings.continues(self._model, prompt) else ()
+        text = TextStream(self._model.tokenizer.decode, request.stop, before)
+        rng = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(row,)))
+        self._tasks[decoding := self._batch.add(request, text, rng)] = task
+        return decoding
+
+    def remove(self, decoding: Decoding) -> None:
+        del self._tasks[decoding]
+        self._batch.remove(decoding)
+
+    def clear(self) -> None:
+        """After a failure, when no cache can be trusted."""
+        self._tasks.clear()
+        self._batch.running.clear()
+
+    def step(self) -> Iterator[tuple[Decoding, Piece]]:
+        for decoding, added in self._batch.step():
+            if result := _result(self._tasks[decoding], decoding):
+                del self._tasks[decoding]
+            yield decoding, Piece(**vars(added), result=result)
 
 
 def decode_rows(
     model: TextModel, rows: Iterable[tuple[int, Prompt]], settings: Settings, batch_size: int
 ) -> Iterator[Piece]:
     """The rounds of numbered prompts. A place that falls free is filled at once."""
-    batch = Batch(model.network, model.drafts)
-    waiting = ((row, prompt, settings.request(model, prompt)) for row, prompt in rows)
-    origins: dict[Decoding, tuple[int, Prompt]] = {}
+    texts, waiting = Texts(model, batch_size), (Task.of(model, *row, settings) for row in rows)
     upcoming = next(waiting, None)
-    while upcoming or batch.running:
-        while upcoming and len(batch.running) < batch_size:
-            row, prompt, request = upcoming
-            reserved = request.capacity + sum(each.request.capacity for each in batch.running)
-            if batch.running and reserved > batch_size * _TOKENS_PER_PLACE:
-                break
-            before = request.prompt if settings.continues(model, prompt) else ()
-            text = TextStream(model.tokenizer.decode, request.stop, before)
-            rng = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(row,)))
-            origins[batch.add(request, text, rng)] = row, prompt
+    while upcoming or texts:
+        while upcoming and texts.has_room(upcoming):
+            texts.add(upcoming)
             upcoming = next(waiting, None)
-        for decoding, added in batch.step():
-            if result := _result(*origins[decoding], decoding, settings.seed):
-                del origins[decoding]
-            yield Piece(**vars(added), result=result)
+        yield from (piece for _, piece in texts.step())
 
 
 def _prepare(model: TextModel | Source, options: Options) -> tuple[TextModel, Settings]:

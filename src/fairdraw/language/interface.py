@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,16 @@ class LanguageModel(ABC):
     @abstractmethod
     def open(self, capacity: int) -> Cache:
         """An empty cache. Dropping it frees its memory."""
+
+    def copy(self, cache: Cache, length: int, capacity: int) -> Cache:
+        """A new cache that has read the first `length` tokens of another, or all that it has."""
+        new = self.open(capacity)
+        new.length = min(length, cache.length, capacity)
+        self._copy_state(cache, new)
+        return new
+
+    def _copy_state(self, old: Cache, new: Cache) -> None:
+        new.state = deepcopy(old.state)
 
     @abstractmethod
     def _run_pass(self, parts: Sequence[Extension]) -> Logits:

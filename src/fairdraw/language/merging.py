@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fairdraw.errors import UserError, require_choice
 from fairdraw.files.adapters import CONFIG, read_adapter
-from fairdraw.files.atomic import refuse_overwrite, staging_folder
+from fairdraw.files.atomic import move_model, refuse_overwrite, staging_folder
 from fairdraw.files.hub import text_model_folder, weight_files
 from fairdraw.language.model import Source
 from fairdraw.language.networks import read_config
@@ -23,7 +23,7 @@ _TOKENIZER_FILES = (
 class Merged:
     model: str
     layers: int
-    dtype: str
+    precision: str
     out: Path
 
 
@@ -32,16 +32,16 @@ def merge(
     out: Source,
     *,
     model: Source | None = None,
-    dtype: str = "float32",
+    precision: str = "float32",
     force: bool = False,
 ) -> Merged:
     """Write a model that needs no adapter, with its tokenizer.
 
     Args:
         model: By default, the one that the adapter names.
-        dtype: "float32"; or "bfloat16" or "float16", which round small updates away.
+        precision: "float32"; or "bfloat16" or "float16", which round small updates away.
     """
-    require_choice("--dtype", dtype, _TYPES)
+    require_choice("--precision", precision, _TYPES)
     update, out = read_adapter(adapter), Path(out).expanduser()
     if not (name := os.fspath(model or update.model or "")):
         raise UserError(f"{adapter} does not name its model. Give that with --model.")
@@ -61,19 +61,10 @@ def merge(
     if module.get_output_embeddings().weight is not module.get_input_embeddings().weight:
         module.config.tie_word_embeddings = False
     with staging_folder(out) as staging:
-        module.to(getattr(torch, dtype)).save_pretrained(staging)
+        module.to(getattr(torch, precision)).save_pretrained(staging)
         for path in (path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)):
             shutil.copyfile(path, staging / path.name)
-        _move_model(staging, out)
-    return Merged(name, len(update.layers), dtype, out)
-
-
-def _move_model(staging: Path, out: Path) -> None:
-    """A folder is a model only once it has its config.json, so that goes first and comes last."""
-    old = ("config.json", "generation_config.json", "*.index.json", *_TOKENIZER_FILES)
-    weights = weight_files(out)
-    for path in [*(path for pattern in old for path in out.glob(pattern)), *weights]:
-        path.unlink(missing_ok=True)
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-        shutil.copymode(staging / "config.json", path)  # safetensors leaves its files private
-        path.replace(out / path.name)
+        old = ("generation_config.json", "*.index.json", *_TOKENIZER_FILES)
+        stale = [*(path for pattern in old for path in out.glob(pattern)), *weight_files(out)]
+        move_model(staging, out, "config.json", stale)
+    return Merged(name, len(update.layers), precision, out)

@@ -52,3 +52,8 @@ class TextStream:
         """What was held back. The bytes of an unfinished character are dropped."""
         held, self._held = self._held, ""
         return held
+
+
+def token_texts(decode: Decode, tokens: Sequence[int], before: Sequence[int] = ()) -> list[str]:
+    """The text of each token. A character that several share goes to the last of them."""
+    return [*map(TextStream(decode, (), before).push, tokens)]

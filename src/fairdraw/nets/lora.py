@@ -49,6 +49,11 @@ def adaptable(network: nn.Module) -> dict[str, tuple[int, ...]]:
     }
 
 
+def count_parameters(shape: tuple[int, ...], rank: int) -> int:
+    """Of the adapter of a weight of this shape."""
+    return rank * (shape[0] + math.prod(shape[1:]))
+
+
 def new_factors(shapes: Mapping[str, tuple[int, ...]], rank: int, seed: int) -> dict[str, Factors]:
     """`down` is random as a new layer's weight is, and `up` is zero, so the update is zero."""
     generator, layers = torch.Generator().manual_seed(seed), {}

@@ -19,7 +19,7 @@ _ETAS = {"ddpm": 1, "ddim": 0}
 _MOST_STEPS = 1000
 # By method and kind: the sampler, its steps, and the temperature.
 _DEFAULTS = {
-    ("masked", "text"): ("random", None, 1.0),
+    ("masked", "text"): ("confident", None, 1.0),
     ("mask-predict", "pairs"): ("remask", 10, 0.0),
     ("maskgit", "images"): ("confident", 8, 1.0),
     ("embedding", "text"): ("ddpm", 128, 1.0),

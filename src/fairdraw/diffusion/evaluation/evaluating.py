@@ -3,8 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +16,27 @@ from fairdraw.diffusion.discrete.decoder import Decoder
 from fairdraw.diffusion.discrete.model import TokenModel
 from fairdraw.diffusion.evaluation import bits, prose, quality, speech, tokens
 from fairdraw.diffusion.evaluation.exhibits import write_report
+from fairdraw.diffusion.evaluation.reading import (
+    Data,
+    own_data,
+    read_examples,
+    read_text,
+    training_data,
+)
 from fairdraw.diffusion.evaluation.trial import FEWEST, Exhibit, Measure, Trial
 from fairdraw.diffusion.loading import AnyModel, Source, opened
 from fairdraw.diffusion.model import Model
-from fairdraw.diffusion.planning import read_data
 from fairdraw.diffusion.randomness import MAX_SEED
 from fairdraw.diffusion.samplers import choose_sampler
 from fairdraw.diffusion.vocoding import DEFAULT_STEPS
 from fairdraw.errors import UserError, require_between, require_choice
-from fairdraw.files.atomic import refuse_overwrite
-from fairdraw.files.datasets import Dataset, read_dataset
-from fairdraw.files.sequences import Corpus, Pairs
+from fairdraw.files.pages import check_page
+from fairdraw.files.sequences import Pairs
 from fairdraw.nets.features import DINOV2, ImageFeatures
 from fairdraw.progress import Report, silent
 
 log = logging.getLogger(__name__)
 
-Data = Source | np.ndarray | Dataset | Corpus | Pairs
 
 MEASURES = ("bound", "ode", "quality", "copying")
 MAX_COUNT = 10_000
@@ -86,9 +89,7 @@ def evaluate(
     require_between("--count", count, FEWEST, MAX_COUNT)
     require_between("--seed", seed, 0, MAX_SEED)
     if path := None if out is None else Path(out).expanduser():
-        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-            raise UserError(f"Cannot write a report to {path}. Name an .html file.")
-        refuse_overwrite(path, force)
+        check_page(path, force)
     model, exhibits = opened(model), list[Exhibit]()
     drawing: dict[str, Any] = {"name": sampler, "steps": steps, "guidance": guidance}
     if isinstance(model, TokenModel) and not model.makes_images:
@@ -101,7 +102,7 @@ def evaluate(
         options = count, steps or DEFAULT_STEPS, seed, exhibits, report
         results = speech.spectral_distances(model, Path(data).expanduser(), *options)
     else:
-        real = _read(model, data, labels, conditions=True)
+        real = read_examples(model, data, labels, conditions=True)
         calls = (
             affordable_calls(model)
             if isinstance(model, Model)
@@ -118,26 +119,6 @@ def evaluate(
         title = f"{model.name} on {data if isinstance(data, str | os.PathLike) else 'given data'}"
         write_report(path, title, list(found.values()), exhibits)
     return Evaluation(found, path)
-
-
-def _read(model: AnyModel, source: Data, labels: str | None, conditions: bool) -> Dataset:
-    if isinstance(source, Corpus | Pairs):
-        raise UserError(f"{model.name} is not a model of text. Give data like its own.")
-    if not isinstance(source, Dataset):
-        stored = model.origin.get("reading", {})
-        options: dict[str, Any] = {"columns": stored.get("columns") or (), "labels": labels}
-        if model.makes_images:
-            options["size"] = tuple(model.codec.data_shape[1:])
-        elif stored.get("labels") and not Path(stored["labels"]).suffix:
-            options["labels"] = labels or stored["labels"]  # a column, and not a file
-        has_classes = conditions and bool(model.class_counts)
-        has_captions = conditions and bool(model.captions)
-        source = read_dataset(source, use_classes=has_classes, use_captions=has_captions, **options)
-    if not conditions:
-        source = replace(source, labels=None, class_names=(), captions=())
-    elif model.class_counts and model.guidance is None and source.labels is None:
-        raise UserError(f"{model.name} needs each example's class. Give --labels.")
-    return model.conformed(source, "The data")
 
 
 def _applicable(model: AnyModel, asked: Sequence[str], examples: int = FEWEST) -> list[str]:
@@ -159,23 +140,6 @@ def _applicable(model: AnyModel, asked: Sequence[str], examples: int = FEWEST) -
     return [name for name in asked or MEASURES if name not in lacking]
 
 
-def _read_text(model: TokenModel, source: Data) -> Any:
-    found = read_data(source, {"kind": model.kind, "columns": model.origin["reading"]["columns"]})
-    if not isinstance(found, Corpus if model.kind == "text" else Pairs):
-        raise UserError(f"{model.name} is a model of {model.kind}. Give data like its own.")
-    return found
-
-
-def _own_data(model: AnyModel) -> Any:
-    """What the run was trained on, if that is still where it was."""
-    if path := model.origin.get("data", {}).get("path"):
-        with suppress(UserError):
-            stored = read_data(path, model.origin["reading"])
-            if stored.fingerprint() == model.origin["data"]["fingerprint"]:
-                return stored
-    return None
-
-
 def _measure_text(
     trial: tokens.TextTrial,
     names: Sequence[str],
@@ -184,7 +148,7 @@ def _measure_text(
     drawing: dict[str, Any],
 ) -> Iterator[Measure]:
     model = trial.model
-    decoder, data = Decoder.choose(model, **drawing), _read_text(model, source)
+    decoder, data = Decoder.choose(model, **drawing), read_text(model, source)
     if data.fingerprint() == model.origin["data"]["fingerprint"]:
         log.warning("This is the training data, so the figures flatter the model.")
     if isinstance(data, Pairs):
@@ -193,7 +157,7 @@ def _measure_text(
     if "bound" in names:
         yield from tokens.text_bound(trial, data)
     if {"quality", "copying"} & set(names):
-        known = _own_data(model) if training is None else _read_text(model, training)
+        known = own_data(model) if training is None else read_text(model, training)
         if known is None:
             log.warning("Comparing with DATA. If it is not the training text, give --training.")
         samples = tokens.text_samples(trial, decoder)
@@ -202,20 +166,6 @@ def _measure_text(
             yield from prose.wording(*compared)
         if "copying" in names:
             yield from prose.copying(*compared)
-
-
-def _training_data(trial: Trial[Any], given: Data | None) -> Dataset:
-    model, found = trial.model, None
-    if given is not None:
-        found = _read(model, given, None, conditions=False)
-    elif stored := _own_data(model):
-        found = model.conformed(stored, "The training data")
-    if found is None:
-        log.warning("Checking for copies of DATA. If it is not the training data, give --training.")
-    elif found.fingerprint(conditions=False) == trial.data.fingerprint(conditions=False):
-        log.warning("This is the training data, so the other figures flatter the model.")
-        return trial.data
-    return found or trial.data
 
 
 def _measure(
@@ -238,7 +188,7 @@ def _measure(
     # Whatever can be refused is refused before the long work.
     choose = Decoder.choose if of_tokens else choose_sampler
     sampler = choose(model, **drawing) if {"quality", "copying"} & set(names) else None
-    known = _training_data(trial, training) if "copying" in names else None
+    known = training_data(trial, training) if "copying" in names else None
     describe: quality.Features = plain
     described = "pixels" if model.makes_images else "standardised values"
     if "quality" in names and model.makes_images and features != "pixels":

@@ -44,8 +44,14 @@ class CpuLlama(LanguageModel):
         self.signature = f"kernels {shape} {PANEL} {self._threads}"
 
     def open(self, capacity: int) -> Cache:
-        blocks = round_up(capacity, BLOCK) // BLOCK
-        return Cache(capacity, aligned_zeros(blocks * block_size(self._net.heads)))
+        return Cache(capacity, aligned_zeros(self._cache_size(capacity)))
+
+    def _cache_size(self, tokens: int) -> int:
+        return round_up(tokens, BLOCK) // BLOCK * block_size(self._net.heads)
+
+    def _copy_state(self, old: Cache, new: Cache) -> None:
+        size = self._cache_size(new.length)
+        new.state[:size] = old.state[:size]
 
     def _run_pass(self, parts: Sequence[Extension]) -> Logits:
         tokens, positions, owners, wanted = flatten(parts)

@@ -100,6 +100,11 @@ class PooledModel(LanguageModel):
             self._open.add(cache := Cache(capacity, first))
             return cache
 
+    def _copy_state(self, old: Cache, new: Cache) -> None:
+        with self._turn, torch.inference_mode():
+            for store in (each for pair in self._pool.stores.values() for each in pair):
+                store.narrow(2, new.state, new.length).copy_(store.narrow(2, old.state, new.length))
+
     def _run_pass(self, parts: Sequence[Extension]) -> Logits:
         tokens, positions, owners, wanted = flatten(parts)
         rows = torch.tensor([tokens, positions, [parts[owner].cache.state for owner in owners]])

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 from fairdraw.errors import UserError
-from fairdraw.files.adapters import Adapter, sample_weights
+from fairdraw.files.adapters import Adapter
 from fairdraw.files.names import listing
 from fairdraw.language.tuning.scorer import Scorer
 from fairdraw.nets import lora
@@ -27,13 +27,13 @@ def new_adapter(
     )
 
 
-def as_tuned(adapter: Adapter, scorer: Scorer, model: str, folder: Path) -> Adapter:
+def as_tuned(adapter: Adapter, scorer: Scorer, model: str, sample: Any) -> Adapter:
     """With the scorer's present factors, and all that peft and `merge` need to know."""
     trained = ((name, x) for name, x in scorer.module.named_parameters() if x.requires_grad)
     return replace(
         adapter,
         layers=lora.factors_among({name: x.numpy(force=True) for name, x in trained}),
         model=model,
-        sample=sample_weights(folder),
+        sample=sample,
         transposed=any(lora.is_transposed(scorer.module.get_submodule(x)) for x in adapter.layers),
     )

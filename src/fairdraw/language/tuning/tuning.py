@@ -112,11 +112,12 @@ def tune(
 
         examples, held, counts = _prepare(folder, config, rows, test, chosen)
         plan = make_plan(chosen, len(examples))
+        network: dict[str, Any] = {"model": lasting_name(name), "sample": sample_weights(folder)}
         description = {
             "method": method,
             "plan": asdict(plan),
             "choices": chosen,
-            "network": {"model": lasting_name(name), "sample": sample_weights(folder)},
+            "network": network,
             "data": {"rows": counts, "fingerprint": [fingerprint(examples), fingerprint(held)]},
         }
         if resume:
@@ -139,7 +140,7 @@ def tune(
             objective.reference = trainer.constants["reference"]
         supervise(trainer, run, description, report)
         if team.current().leads:
-            as_tuned(adapter, scorer, lasting_name(name), folder).write(run.folder)
+            as_tuned(adapter, scorer, **network).write(run.folder)
 
     comparisons = {}
     if held:

@@ -66,6 +66,34 @@ class Answer:
             naive,
         )
 
+    def describe(self) -> str:
+        """In words, as a small table."""
+        result = self.corrected
+        # Two digits of the standard error are as many as mean anything.
+        scale = result.se if 0 < result.se < math.inf else abs(result.estimate) / 100 or 1
+        digits = min(15, max(0, 1 - math.floor(math.log10(scale))))
+        lines = [
+            f"{self.title}: {result.labelled:,} labelled rows, {result.unlabelled:,} unlabelled",
+            f"  {'':18}{'estimate':>12}   {100 * result.level:g}% interval",
+        ]
+        for name, each, remark in (
+            ("labels only", self.labels_only, ""),
+            ("predictions only", self.predictions_only, "   (not valid: may be biased)"),
+            ("corrected", result, ""),
+        ):
+            if each:
+                estimate, lower, upper = (
+                    f"{x:,.{digits}f}" for x in (each.estimate, each.lower, each.upper)
+                )
+                lines.append(f"  {name:18}{estimate:>12}   {lower} to {upper}{remark}")
+        if self.p_value is not None:
+            lines.append(f"  p = {self.p_value:.2g} against {self.null:g}.")
+        if (worth := self.worth) is not None:
+            more = round(worth) - result.labelled
+            gain = f"were worth {more:,} more labels" if more > 0 else "added nothing"
+            lines.append(f"  The predictions {gain}. {self.note or ''}".rstrip())
+        return "\n".join(lines) + "\n"
+
     def as_dict(self) -> dict[str, Any]:
         def figures(each: Estimate) -> dict[str, float]:
             return {name: getattr(each, name) for name in ("estimate", "se", "lower", "upper")}

@@ -4,11 +4,15 @@ import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fairdraw.errors import UserError
 from fairdraw.files.atomic import atomic_path, refuse_overwrite
 from fairdraw.files.pictures import new_figure
 from fairdraw.stats.tabular.answers import Answer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +25,7 @@ def check_plot(path: Path, force: bool) -> None:
     refuse_overwrite(path, force)
 
 
-def save_plot(path: Path, answers: Sequence[Answer]) -> None:
+def draw_answers(answers: Sequence[Answer], titled: bool = True) -> "Figure":
     """A panel for each answer, as their scales differ."""
     if len(answers) > _MOST_PANELS:
         log.warning("The plot shows the first %d of %d answers.", _MOST_PANELS, len(answers))
@@ -45,11 +49,11 @@ def save_plot(path: Path, answers: Sequence[Answer]) -> None:
             axes.axvline(each.null, color="black", linestyle=":", linewidth=1)
         axes.set_yticks(range(3), [name for name, *_ in lines])
         axes.set_ylim(-0.6, 2.6)
-        axes.set_title(
-            f"{each.title} ({100 * each.corrected.level:g}% intervals)",
-            fontsize=10,
-            loc="left",
-            parse_math=False,
-        )
+        title = f"{each.title} ({100 * each.corrected.level:g}% intervals)"
+        axes.set_title(title * titled, fontsize=10, loc="left", parse_math=False)
+    return figure
+
+
+def save_plot(path: Path, answers: Sequence[Answer]) -> None:
     with atomic_path(path) as staged:
-        figure.savefig(staged, dpi=130)
+        draw_answers(answers).savefig(staged, dpi=130)
