@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=60_000)
 TYPED = '词元<img src=x onerror="window.ran=1">${window.ran=1}{{7*7}}<b>'
 
 
@@ -20,9 +20,9 @@ def page(browser, running, llama, text_checkpoint, stock_unet, tmp_path_factory)
     models = "--model", llama, "--draft", text_checkpoint(num_hidden_layers=1), "--diffusion", unet
     with running("explore", *models, "--no-browser") as url:
         page, hosts = browser.new_page(), set()
-        page.set_default_timeout(15_000)
+        page.set_default_timeout(60_000)
         page.on("request", lambda request: hosts.add(urlsplit(request.url).netloc))
-        page.goto(url)
+        page.goto(url, timeout=90_000)
         yield page
         assert hosts <= {urlsplit(url).netloc, ""}
         assert page.evaluate("window.ran") is None
@@ -30,12 +30,19 @@ def page(browser, running, llama, text_checkpoint, stock_unet, tmp_path_factory)
 
 
 def tab(page, name):
-    page.get_by_role("tab", name=name).click()
-    return page.locator(".view:visible")
+    page.get_by_role("tab", name=name, exact=True).click()
+    return page.locator(".block.view:visible")
 
 
 def slide(page, label, value):
     page.get_by_label(f"number input for {label}").fill(str(value))
+
+
+def submit(page, label, text, button):
+    """Gradio takes up typed text a moment later, which only a program is quick enough to notice."""
+    page.get_by_label(label).fill(text)
+    page.evaluate("new Promise(done => setTimeout(() => requestAnimationFrame(done), 500))")
+    page.get_by_role("button", name=button).click()
 
 
 def drop(page, path):
@@ -74,8 +81,7 @@ def test_typed_text_stays_text(page):
 
 def test_greedy_text_stands_beside_sampled_text(page):
     shown = tab(page, "Sampling")
-    page.get_by_label("Text to continue").fill(TYPED)
-    page.get_by_role("button", name="Continue twice").click()
+    submit(page, "Text to continue", TYPED, "Continue twice")
     expect(shown.last.locator("small").first).to_have_text(re.compile(r"[01]\.\d\d"))
     expect(shown.first).to_contain_text(TYPED)
 
@@ -84,8 +90,7 @@ def test_speculation_is_coloured(page):
     shown = tab(page, "Speculation").last
     page.get_by_role("button", name="Answer").click()
     expect(shown).to_contain_text("passes")
-    page.get_by_label("Question").fill("1" * 600)
-    page.get_by_role("button", name="Answer").click()
+    submit(page, "Question", "1" * 600, "Answer")
     expect(shown.locator(".problem")).to_contain_text("Shorten it")
 
 

@@ -51,7 +51,9 @@ def test_simulation_agrees_with_theory(labs, name):
 
 def test_dropping_the_noise_or_the_steps_shows(labs):
     found, within = labs[1]["diffusion"], "variance within a peak"
-    assert rows(found, "reverse", within, sampler="DDPM without its noise term")[0].estimate < 0.25 / 5
+    assert (
+        rows(found, "reverse", within, sampler="DDPM without its noise term")[0].estimate < 0.25 / 5
+    )
     assert gap(rows(found, "reverse", within, sampler="DDIM")[0]) < 4
     assert all(gap(x) > 4 for x in rows(found, "schedules", within, steps=25))
     wrong, right = rows(found, "schedules", "variance", steps=100)[:2]

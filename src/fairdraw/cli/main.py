@@ -2,6 +2,7 @@
 
 import io
 import logging
+import signal
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -69,6 +70,8 @@ def main() -> None:
     """Exit with 2 on a user's mistake, 1 if the system fails us, and 130 if interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a locale's own may not hold users' text
+    # As Ctrl-C does, a request to end lets temporary files be deleted.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     log = logging.getLogger("fairdraw")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)

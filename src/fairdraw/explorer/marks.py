@@ -36,10 +36,10 @@ def tab(models: Models) -> None:
         )
         return f"<p><b>{summary(whole)}</b></p>{''.join(chips)}{growth}"
 
-    def write(prompt: str) -> Iterator[tuple[str, str]]:
+    def write(prompt: str) -> Iterator[tuple[Any, str]]:
         text, options = "", dict[str, Any](max_tokens=150, temperature=0.8, top_p=0.95)
         for piece in stream(models.language, prompt, key=models.key, **options):
-            yield "Writing…", (text := text + piece.text)
+            yield gr.skip(), (text := text + piece.text)
         yield examine(text), text
 
     gr.Markdown(
@@ -54,4 +54,4 @@ def tab(models: Models) -> None:
     )
     text, shown = text_box("", "Text to examine", 5), view()
     on([go.click], write, [prompt], [shown, text])
-    on([text.input], examine, [text], [shown])
+    on([text.change], examine, [text], [shown])

@@ -21,7 +21,7 @@ _POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-a
 
 
 def build(models: Models) -> FastAPI:
-    with gr.Blocks(title="fairdraw explorer", analytics_enabled=False) as blocks:
+    with gr.Blocks(title="fairdraw explorer", analytics_enabled=False, fill_width=True) as blocks:
         gr.Markdown("# fairdraw explorer\nA model is downloaded when a tab first needs it.")
         for title, fill in (
             ("Noising", images.noising_tab),

@@ -13,7 +13,8 @@ from fairdraw.errors import UserError
 from fairdraw.files import pages, pictures
 
 STYLE = """
-.view { color: #111; background: #fff; padding: 12px; border-radius: 6px; line-height: 1.7 }
+.gradio-container .main { max-width: 1100px; margin: auto }
+.prose.view { color: #111; background: #fff; padding: 0 8px; border-radius: 6px; line-height: 1.7 }
 .view * { color: #111 } .view img { max-width: 100% } .view pre { white-space: pre-wrap }
 .view .problem { color: #b91c1c } .view .text .unscored { color: #777 }
 .chip { display: inline-block; margin: 1px; padding: 1px 4px; border-radius: 4px; line-height: 1.3;
@@ -74,8 +75,11 @@ def on(
 
     def guarded(*values: Any) -> Iterator[Any]:
         try:
-            result = handler(*values)
-            yield from result if inspect.isgenerator(result) else [result]
+            if inspect.isgenerator(result := handler(*values)):
+                yield {outputs[0]: "Working. The first time, a model is loaded or downloaded."}
+                yield from result
+            else:
+                yield result
         except UserError as error:
             yield {outputs[0]: f'<p class="problem">{escape(str(error))}</p>'}
 

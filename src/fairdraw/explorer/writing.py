@@ -30,7 +30,7 @@ def tokens_tab(models: Models) -> None:
     )
     sentence = text_box("Unbelievably, 2027 tokens aren't words. 模型读的是词元。", "Sentence")
     go, shown = gr.Button("Cut into tokens"), view()
-    on([go.click, sentence.input], cut, [sentence], [shown])
+    on([go.click, sentence.change], cut, [sentence], [shown])
 
 
 def sampling_tab(models: Models) -> None:

@@ -125,6 +125,18 @@ def simulate(
     return rows
 
 
+def tabulate(
+    report: Report,
+    name: str,
+    cases: dict[str, Parameters],
+    methods: list[str],
+    rng: np.random.Generator,
+) -> None:
+    rows = [row for each in cases.items() for row in simulate(*each, methods, rng)]
+    for shown in (("bias", "standard deviation"), ("mean standard error", "coverage")):
+        report.table(name, [{key: row[key] for key in ("case", "method", *shown)} for row in rows])
+
+
 def introduce(report: Report, case: Parameters) -> None:
     residuals = [label - guess for _, guess, label in REVIEWS]
     report.section(
@@ -169,7 +181,7 @@ def show_losses(report: Report, case: Parameters, rng: np.random.Generator) -> N
         "c = 1, N = n/2": replace(case, slope=1, unlabelled=max(5, case.labelled // 2)),
     }
     methods = [LABELS, PLAIN, BEST, TUNED]
-    report.table("losses", [row for x in cases.items() for row in simulate(*x, methods, rng)])
+    tabulate(report, "losses", cases, methods, rng)
     with report.figure("The standard deviation by the slope, from theory.") as (axes,):
         others = [replace(case, slope=slope) for slope in np.linspace(-0.975, 2.975, 80)]
         for method in methods[:3]:
@@ -198,7 +210,7 @@ def run(report: Report, chosen: Parameters, seed: int) -> None:
     )
     with no_notices():
         methods = [LABELS, PREDICTIONS, PLAIN]
-        report.table("cases", [row for x in cases.items() for row in simulate(*x, methods, rng)])
+        tabulate(report, "cases", cases, methods, rng)
         show_losses(report, chosen, rng)
     report.section(
         "4. Why the offset biases, and the residuals decide precision",

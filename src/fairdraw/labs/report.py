@@ -15,7 +15,7 @@ from fairdraw.files import pages
 from fairdraw.files.pictures import new_figure
 
 _STYLE = """
-.wide { overflow-x: auto } table { font-size: 14px; margin: 1em 0 }
+.wide { overflow-x: auto } table { font-size: 14px; margin: 1em 0 } td { white-space: nowrap }
 .theory { color: #1d4ed8; border-left: 1px solid #ddd } th[colspan] { text-align: center }
 figcaption { color: #555; font-size: 14px } details pre { font-size: 12px }
 """
