@@ -21,6 +21,7 @@ TOPICS = ["tides", "bread", "volcanoes", "chess", "bees", "glass", "trains", "sl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("--draft", default="lookup")
+parser.add_argument("--streams", type=int, default=8, help="to time beside Python")
 parser.add_argument("--tokens", type=int, default=96)
 parser.add_argument("--requests", type=int, default=500, help="of the mixed load; 0 skips it")
 args = parser.parse_args()
@@ -54,7 +55,7 @@ def megabytes():
 def compare_speeds():
     model, ours, theirs = load_model(args.model, draft=args.draft), 0, 0
     generate(model, "Hello", max_tokens=2)
-    for seed, topic in enumerate(TOPICS[:4]):
+    for seed, topic in enumerate(TOPICS[: args.streams]):
         options = {"max_tokens": args.tokens, "temperature": 0.8, "draft_length": 3, "seed": seed}
         wanted, seconds = timed(generate, model, essay(topic), **options)
         (text, usage), served = timed(streamed, essay(topic), seed=seed)
@@ -66,7 +67,10 @@ def compare_speeds():
         ours, theirs = ours + served, theirs + seconds - saved
     verdict("one stream is within 5% of Python", f"{theirs / ours:.3f}", theirs / ours >= 0.95)
     rates = {}
-    for clients, topics in ((1, TOPICS[4:]), (8, [f"more on {topic}" for topic in TOPICS])):
+    for clients, topics in (
+        (1, [f"all about {topic}" for topic in TOPICS[:4]]),
+        (8, [f"more on {topic}" for topic in TOPICS]),
+    ):
         with ThreadPoolExecutor(clients) as pool:
             replies, seconds = timed(list, pool.map(streamed, map(essay, topics)))
         rates[clients] = sum(usage.completion_tokens for _, usage in replies) / seconds

@@ -134,7 +134,7 @@ class Engine:
             job, task = self._waiting[0]
             try:
                 decoding = self._texts.add(task)
-            except (MemoryError, RuntimeError) as error:  # no memory for its cache
+            except (MemoryError, OSError, RuntimeError) as error:  # no memory for its cache
                 job.cancel()
                 job.deliver(task.row, error)
                 return

@@ -4,9 +4,9 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -18,6 +18,7 @@ from fairdraw.server.errors import Refusal
 from fairdraw.server.requests import Completion, Generating
 from fairdraw.watermark import Key
 
+_SHORTEST_GAP_SECONDS = 0.05
 _NO_CHOICE = "These sampling options leave no choice among tokens, which is where a mark lies."
 _TOO_SHORT = "The text is too short: its first tokens are never marked."
 
@@ -30,13 +31,38 @@ def can_be_marked(engine: Engine, options: Options) -> bool:
     return False
 
 
+class Part(NamedTuple):
+    row: int
+    text: str
+    result: Generation | None
+
+
+class _Gatherer:
+    """Joins quick pieces into parts. Each event takes a core from the model for a moment."""
+
+    def __init__(self, send: Callable[[Part | Exception], None], streams: bool) -> None:
+        self._send, self._streams = send, streams
+        self._held: dict[int, tuple[str, float]] = {}
+
+    def __call__(self, row: int, piece: Piece | Exception) -> None:
+        if isinstance(piece, Exception):
+            self._send(piece)
+            return
+        (text, due), now = self._held.get(row, ("", 0)), time.monotonic()
+        text += piece.text
+        if piece.result or (self._streams and text and now >= due):
+            self._send(Part(row, text, piece.result))
+            text, due = "", now + _SHORTEST_GAP_SECONDS
+        self._held[row] = text, due
+
+
 class Reply:
     """One request's choices. Choice i answers prompt i // n."""
 
     def __init__(self, body: Generating, key: Key | None, marked: bool) -> None:
         self._body, self._key, self._marked = body, key, marked
         self._prompts = [prompt for prompt in body.prompts() for _ in range(body.n or 1)]
-        self._arrived: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
+        self._arrived: asyncio.Queue[Part | Exception] = asyncio.Queue()
         self._results: dict[int, Generation] = {}
         self._id = f"{'chatcmpl' if body.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._created = int(time.time())
@@ -46,10 +72,11 @@ class Reply:
         loop, options = asyncio.get_running_loop(), self._body.options()
         options["key"] = self._key if self._marked else None
 
-        def deliver(row: int, piece: Piece | Exception) -> None:
+        def send(item: Part | Exception) -> None:
             with suppress(RuntimeError):  # the server has stopped
-                loop.call_soon_threadsafe(self._arrived.put_nowait, (row, piece))
+                loop.call_soon_threadsafe(self._arrived.put_nowait, item)
 
+        deliver = _Gatherer(send, bool(self._body.stream))
         self._job = await run_in_threadpool(engine.submit, self._prompts, deliver, **options)
         self._watching = asyncio.create_task(self._watch(request))
 
@@ -57,17 +84,16 @@ class Reply:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self._job.cancel()
-        self._arrived.put_nowait((0, Refusal(400, "The client has left.")))
+        self._arrived.put_nowait(Refusal(400, "The client has left."))
 
-    async def _pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+    async def _parts(self) -> AsyncGenerator[Part]:
         try:
             while len(self._results) < len(self._prompts):
-                row, piece = await self._arrived.get()
-                if isinstance(piece, Exception):
-                    raise piece if isinstance(piece, Refusal) else Refusal.of(Exception())
-                if piece.result:
-                    self._results[row] = piece.result
-                yield row, piece
+                if isinstance(part := await self._arrived.get(), Exception):
+                    raise part if isinstance(part, Refusal) else Refusal.of(Exception())
+                if part.result:
+                    self._results[part.row] = part.result
+                yield part
         finally:
             self._job.cancel()
             self._watching.cancel()
@@ -116,7 +142,7 @@ class Reply:
         return choice | {"delta" if self._body.stream else "message": message}
 
     async def whole(self) -> dict[str, Any]:
-        async for _ in self._pieces():
+        async for _ in self._parts():
             pass
         results = sorted(self._results.items())
         choices = [self._choice(row, x.text, x.finish_reason, True) for row, x in results]
@@ -128,14 +154,13 @@ class Reply:
 
         begun = set()
         try:
-            async with aclosing(self._pieces()) as pieces:  # type: ignore[type-var]
-                async for row, piece in pieces:
-                    if piece.text or piece.finish_reason:
-                        choice = self._choice(
-                            row, piece.text, piece.finish_reason, row not in begun
-                        )
-                        begun.add(row)
-                        yield event(self._envelope([choice]))
+            async with aclosing(self._parts()) as parts:
+                async for row, text, result in parts:
+                    choice = self._choice(
+                        row, text, result.finish_reason if result else None, row not in begun
+                    )
+                    begun.add(row)
+                    yield event(self._envelope([choice]))
         except Refusal as refusal:
             yield event(refusal.body)
             return

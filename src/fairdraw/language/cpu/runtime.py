@@ -1,5 +1,6 @@
 """The compiled network as a `LanguageModel`."""
 
+import mmap
 import threading
 from collections.abc import Sequence
 from itertools import pairwise
@@ -44,7 +45,9 @@ class CpuLlama(LanguageModel):
         self.signature = f"kernels {shape} {PANEL} {self._threads}"
 
     def open(self, capacity: int) -> Cache:
-        return Cache(capacity, aligned_zeros(self._cache_size(capacity)))
+        # Pages of its own go back to the system, where caches of all sizes would fragment the heap.
+        pages = mmap.mmap(-1, 4 * self._cache_size(capacity), access=mmap.ACCESS_COPY)
+        return Cache(capacity, np.frombuffer(pages, np.float32))
 
     def _cache_size(self, tokens: int) -> int:
         return round_up(tokens, BLOCK) // BLOCK * block_size(self._net.heads)
