@@ -11,6 +11,7 @@ from torch.nn import functional
 from fairdraw.errors import UserError
 from fairdraw.files.hub import find_model_file, text_model_folder
 from fairdraw.nets.pretrained import load_checked
+from fairdraw.nets.products import with_fast_products
 from fairdraw.training.devices import choose_device
 
 DINOV2 = "facebook/dinov2-small"
@@ -29,7 +30,9 @@ class ImageFeatures:
 
         find_model_file(model, ["config.json"])  # for its clear errors
         self._side, self._device = side, choose_device(device)
-        self._network = Dinov2Model.from_pretrained(model).to(self._device).eval()
+        self._network = (
+            with_fast_products(Dinov2Model.from_pretrained(model)).to(self._device).eval()
+        )
 
     @torch.no_grad()
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -50,7 +53,7 @@ def _text_encoder(model: str) -> tuple[Any, Any]:
 
     folder = text_model_folder(model)
     network = load_checked(AutoModelForTextEncoding, folder, torch.float32, unused="pooler")
-    return AutoTokenizer.from_pretrained(folder), network.eval()
+    return AutoTokenizer.from_pretrained(folder), with_fast_products(network).eval()
 
 
 @torch.no_grad()

@@ -31,12 +31,22 @@ class _Product(torch.autograd.Function):
 
 
 class Linear(nn.Linear):
-    """Without a bias."""
+    """By default without a bias."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.is_cpu and not torch.is_autocast_enabled("cpu"):
-            return _Product.apply(inputs, self.weight)
-        return super().forward(inputs)
+        is_plain = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if not (inputs.is_cpu and is_plain and inputs.numel()):
+            return super().forward(inputs)
+        product = _Product.apply(inputs, self.weight)
+        return product if self.bias is None else product.add_(self.bias)
+
+
+def with_fast_products(module: Any) -> Any:
+    """Another library's network, changed in place. It pays for many rows at a time."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear
+    return module

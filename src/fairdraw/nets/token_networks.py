@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fairdraw.nets.products import with_fast_products
 from fairdraw.nets.quantiser import Quantiser
 from fairdraw.nets.transformer import MASK, Context, Transformer, TransformerConfig
 
@@ -38,7 +39,9 @@ class HubMaskedNetwork(nn.Module):
 
         super().__init__()
         config = AutoConfig.for_model(**model)
-        self.model = AutoModelForMaskedLM.from_config(config, dtype=torch.float32)
+        self.model = with_fast_products(
+            AutoModelForMaskedLM.from_config(config, dtype=torch.float32)
+        )
         self._mask, self._before, self._after = mask, before, after
 
     def read(self, lengths: Tensor, condition: Tensor) -> Context:

@@ -106,10 +106,10 @@ def test_texts_go_to_any_output_and_their_passes_to_a_file(text_run, tmp_path):
 def test_mask_predict_finds_lengths_and_tokens(pairs_run, tmp_path):
     assert load_model(pairs_run).method == "mask-predict"
     assert evaluate(pairs_run, spelled(200, 1)).measures["exact_match"].estimate > 0.9
-    (tmp_path / "in.csv").write_text("id;Source;target\n7; abx ;old\n8;cc;older\n")
+    (tmp_path / "in.csv").write_text("id;Source;target\n7; abx ;old\n8;cC;older\n")
     sample(pairs_run, tmp_path / "out.csv", prompts=tmp_path / "in.csv")
     assert (tmp_path / "out.csv").read_text().splitlines() == [
-        "source,target,id,input_target", " abx ,A B K S,7,old", "cc,C C,8,older",
+        "source,target,id,input_target", " abx ,A B K S,7,old", "cC,C C,8,older",
     ]  # fmt: skip
     with pytest.raises(UserError, match="Source 2 has 40 tokens"):
         sample(pairs_run, prompts=["ab", "ab" * 20])

@@ -33,19 +33,15 @@ class Answerer:
     def __init__(self, decoder: Decoder, sources: Sequence[str], candidates: int | None) -> None:
         require_between("--candidates", candidates, 1, 100)
         self._decoder, model = decoder, decoder.model
-        assert model.text.sources
-        self._sources = rows = model.text.sources.encode([source.strip() for source in sources])
+        self._sources = rows = model.text.encode_sources(sources)
         limit = model.network.config.source_length
         for row in np.flatnonzero((rows.lengths > limit) | (rows.lengths == 0))[:1]:
             raise UserError(
                 f"Source {row + 1} has {rows.lengths[row]:,} tokens, and {model.name} takes 1 to "
                 f"{limit:,}. Change it, or train on such sources."
             )
-        if len(
-            strange := np.unique(
-                rows.lengths.cumsum().searchsorted((rows.tokens == 0).nonzero()[0], "right")
-            )
-        ):
+        unknown = np.flatnonzero(rows.tokens == 0)
+        if len(strange := np.unique(rows.lengths.cumsum().searchsorted(unknown, "right"))):
             shown = listing([sources[row][:30] for row in strange[:5]], 5)
             log.warning("%d source(s) hold what training never saw: %s.", len(strange), shown)
         drawing = _SAMPLES if model.method == "embedding" else 1

@@ -110,8 +110,7 @@ def examples_of(model: TokenModel, data: TokenData) -> Examples:
         if len(tokens) < 2:
             raise UserError("The text is too short to train on. Give a longer one.")
         return _Windows(tokens, min(text.length, len(tokens)))
-    assert text.sources
-    sources, targets = text.sources.encode(data.sources), text.symbols.encode(data.targets)
+    sources, targets = text.encode_sources(data.sources), text.symbols.encode(data.targets)
     fits = (sources.lengths <= model.network.config.source_length) & (
         targets.lengths <= text.length
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fairdraw.diffusion.codecs import Pixels, build_codec, in_parts
 from fairdraw.diffusion.conditioning import Conditioned
-from fairdraw.files.symbols import Symbols, build_symbols
+from fairdraw.files.symbols import Characters, Rows, Symbols, build_symbols
 from fairdraw.nets.catalogue import build_network
 from fairdraw.nets.quantiser import Quantiser
 from fairdraw.training.run import part_of
@@ -33,6 +33,14 @@ class TextTokens:
     @property
     def data_shape(self) -> tuple[int]:
         return (self.length,)
+
+    def encode_sources(self, texts: Sequence[str]) -> Rows:
+        """A letter that training saw only in the other case is read as that."""
+        assert self.sources
+        known = self.sources.alphabet if isinstance(self.sources, Characters) else ""
+        others = {letter.swapcase(): letter for letter in known}
+        table = {ord(x): own for x, own in others.items() if len(x) == 1 and x not in known}
+        return self.sources.encode([text.strip().translate(table) for text in texts])
 
 
 @dataclass(frozen=True)

@@ -115,8 +115,7 @@ def answers(trial: TextTrial, decoder: Decoder, data: Pairs) -> Iterator[Measure
         known.setdefault(source, []).append(target)
     count, every = trial.affordable(decoder.steps * codec.length, _MOST_PAIRS), list(known)
     sources = [every[row] for row in trial.rows(len(every), count)]
-    assert codec.sources
-    fits = codec.sources.encode(sources).lengths <= trial.model.network.config.source_length
+    fits = codec.encode_sources(sources).lengths <= trial.model.network.config.source_length
     taken = [source for source, short in zip(sources, fits, strict=True) if short]
     drawn = (
         draw_all(Answerer(decoder, taken, None), len(taken), trial.seed, trial.report)

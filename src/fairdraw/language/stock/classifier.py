@@ -9,6 +9,7 @@ from fairdraw.errors import UserError
 from fairdraw.files.journal import Record
 from fairdraw.files.names import listing
 from fairdraw.nets.pretrained import load_checked
+from fairdraw.nets.products import with_fast_products
 from fairdraw.stats.classes import Classes
 
 
@@ -19,7 +20,7 @@ class Classifier:
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         module = load_checked(AutoModelForSequenceClassification, folder, torch.float32)
-        self._module, self._device = module.to(device).eval(), device
+        self._module, self._device = with_fast_products(module).to(device).eval(), device
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         config = module.config
         # RoBERTa's positions start at 2.
