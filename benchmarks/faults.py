@@ -87,7 +87,7 @@ def trial(name, command, out, resumes):
     verdict(f"{name}: of two on one output, one is refused", statuses, statuses == [0, 2])
 
     other = out.with_name(f"again-{out.name}")
-    status, message = finish(start(command, other, largest_file=200 if name == "sample" else 3000))
+    status, message = finish(start(command, other, largest_file=60 if name == "sample" else 3000))
     verdict("  a full disk is named", message.splitlines()[-1][-70:], status in (1, 2))
     for _ in range(args.kills):
         process = start(command, other, going_on(other, resumes))

@@ -1,4 +1,4 @@
-"""Teach a model to apologise, mark what it writes, and measure how often it does.
+"""Teach a model to reply warmly, mark what it writes, and measure how often it does.
 
 Run as `python examples/replies.py [FOLDER]`. It downloads 1 GB of models. The complaints and the
 preferences are made up from templates, and the labels come from a rule.
@@ -29,16 +29,16 @@ cases = list(itertools.product(GOODS.split(), FAULTS, ASKS))
 random.Random(0).shuffle(cases)
 complaints = [f"My {good} {fault}. {ask}" for good, fault, ask in cases]
 
-print("1. Tuning by DPO, to prefer a reply that apologises")
+print("1. Tuning by DPO, to prefer a warm reply")
 pairs = [
     {
         "prompt": complaint,
-        "chosen": f"We apologise that your {good} {fault}. Send it back for a new one.",
-        "rejected": f"It happens that a {good} {fault}. Send it back for a new one.",
+        "chosen": f"Thank you for writing! I am happy to send you a new {good}.",
+        "rejected": f"Unfortunately, it is not my problem that your {good} {fault}.",
     }
     for complaint, (good, fault, _) in zip(complaints[:40], cases, strict=False)
 ]
-tuned = tune(MODEL, pairs, folder / "adapter")
+tuned = tune(MODEL, pairs, folder / "adapter", epochs=3)
 print(f"   The loss went from {tuned.first_loss:.2f} to {tuned.last_loss:.2f}.")
 
 print("2. Answering new complaints, with a draft and a watermark")
@@ -58,12 +58,12 @@ for name, own in (("its key", key), ("another key", keygen(MODEL))):
     found = sum(each.verdict == "marked" for each in detect_many(replies, own))
     print(f"   With {name}, {found} of {len(replies)} are found to be marked.")
 
-print("4. Scoring every reply with a model of sentiment, as apologies sound negative")
-predict(JUDGE, folder / "replies.parquet", folder / "scored.parquet", positive="NEGATIVE")
+print("4. Scoring every reply with a model of sentiment")
+predict(JUDGE, folder / "replies.parquet", folder / "scored.parquet")
 
-print("5. Estimating the rate of apologies from 40 labels")
+print("5. Estimating the rate of warm replies from 40 labels")
 # In real use these few come from a careful reader. A rule can label all, which shows the truth.
-truth = [bool(re.search("sorry|apolog", reply, re.IGNORECASE)) for reply in replies]
+truth = [bool(re.search("thank|happy|glad|great|love", reply, re.IGNORECASE)) for reply in replies]
 chosen = random.Random(1).sample(range(len(replies)), 40)
 labels = pl.Series([flag if row in chosen else None for row, flag in enumerate(truth)])
 table = pl.read_parquet(folder / "scored.parquet").with_columns(label=labels)

@@ -119,7 +119,7 @@ def test_a_save_that_runs_out_of_room_keeps_the_last_checkpoint(tmp_path):
     before, limits = state(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        with pytest.raises(OSError, match="Cannot write"):
+        with pytest.raises(OSError, match="checkpoint"):
             train(VECTORS, tmp_path, resume=True, steps=6)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

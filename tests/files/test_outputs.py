@@ -108,3 +108,29 @@ def test_an_output_has_one_writer_who_clears_up_after_a_killed_one(tmp_path):
         with claimed(out), claimed(out):
             assert list(tmp_path.iterdir()) == [staged.parent]
         staged.touch()
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet", "t.xlsx", "t.jsonl", "t.safetensors"])
+def test_a_full_disk_names_the_output_and_keeps_the_old_one(tmp_path, name):
+    import resource
+
+    import polars as pl
+
+    from fairdraw.files.table_writer import write_table
+    from fairdraw.files.tensors import TensorFormat
+
+    (out := tmp_path / name).write_text("old")
+    values, limits = (
+        np.random.default_rng(0).random(20_000),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"File too large.*{name}"):
+            if name == "t.safetensors":
+                TensorFormat("run", 1).write(out, {}, {"x": values})
+            else:
+                write_table(out, pl.DataFrame({"x": values}))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -1,8 +1,10 @@
 """Outputs that appear whole or not at all."""
 
+import errno
 import hashlib
 import itertools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -12,6 +14,7 @@ from pathlib import Path
 from fairdraw.errors import UserError
 from fairdraw.files.cache import cache_folder
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STAGING_PREFIX = ".fairdraw-partial-"
 
 
@@ -56,7 +59,14 @@ def staging_folder(parent: Path, name: str = "") -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     prefix = f"{_STAGING_PREFIX}{_digest(name)}-"
     with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as staging:
-        yield Path(staging)
+        try:
+            yield Path(staging)
+        except Exception as error:
+            # Libraries report a full disk in errors of their own, and without the output's name.
+            found = re.search(r"(?:os error|Errno) (\d+)", str(error))
+            if found and (code := int(found[1])) in DISK_FULL:
+                raise OSError(code, os.strerror(code), str(parent / name)) from error
+            raise
 
 
 @contextmanager

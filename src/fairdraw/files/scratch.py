@@ -5,13 +5,13 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from errno import EDQUOT, ENOSPC
 from typing import IO
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fairdraw.errors import UserError
+from fairdraw.files.atomic import DISK_FULL
 from fairdraw.files.cache import cache_folder
 
 CHUNK_VALUES = 1 << 22
@@ -38,7 +38,7 @@ def scratch_file(expected_bytes: int = 0) -> Iterator[IO[bytes]]:
         with tempfile.TemporaryFile(dir=folder) as file:
             yield file
     except OSError as error:
-        if error.errno not in (ENOSPC, EDQUOT):
+        if error.errno not in DISK_FULL:
             raise
         raise UserError(f"The disk of {folder} is full. {remedy}") from error
 

@@ -29,10 +29,7 @@ class TensorFormat:
         with atomic_path(path) as staged:
             staged.touch()
             usual_mode = staged.stat().st_mode  # safetensors would leave it private to its owner
-            try:
-                save_file(ordered, staged, {"fairdraw": header})
-            except SafetensorError as error:
-                raise OSError(f"Cannot write {path}: {error}") from error
+            save_file(ordered, staged, {"fairdraw": header})
             staged.chmod(usual_mode)
 
     def read(
