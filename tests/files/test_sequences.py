@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -40,6 +42,9 @@ def test_a_folder_of_captioned_images_is_no_corpus(tmp_path):
     assert (kind_of(tmp_path), read_corpus(tmp_path).text) == ("text", "a.txt\n\nb.txt")
     (tmp_path / "a.png").touch()
     assert kind_of(tmp_path) is None
+    (tmp_path / "a.png").rename(tmp_path / "data.csv")
+    (tmp_path / "b.txt").unlink()
+    assert kind_of(tmp_path) is None  # nor is a table with its notes
 
 
 def test_pairs_keep_words_that_look_missing_and_pass_over_empty_ones(tmp_path):
@@ -52,6 +57,17 @@ def test_pairs_keep_words_that_look_missing_and_pass_over_empty_ones(tmp_path):
     assert read_pairs(path) == Pairs(["12"], ["one two"])
     with pytest.raises(UserError, match="no column 'text'"):
         read_corpus(path)
+
+
+def test_cut_and_endless_files_are_refused(tmp_path):
+    (path := tmp_path / "cut.txt.gz").write_bytes(gzip.compress(PROSE.encode())[:-20])
+    with pytest.raises(UserError, match="cut short"):
+        read_corpus(path)
+    for name, size, message in (("a.txt", 5e9, "over the limit"), ("a.csv", 1.1e8, "has a line")):
+        with (tmp_path / name).open("wb") as file:
+            file.truncate(int(size))
+        with pytest.raises(UserError, match=message):
+            read_corpus(tmp_path / name)
 
 
 SYMBOLS = [build_symbols(describe_symbols(fit_symbols([PROSE], x))) for x in ("characters", "50")]

@@ -32,7 +32,7 @@ def view(content: str = "") -> Any:
 
 
 def chip(text: str, note: object = "", kind: str = "") -> str:
-    """A token that is only part of a character has no text of its own."""
+    """An end token has no text, nor has one that is only part of a character."""
     shown = text.replace("\n", "↵").replace(" ", "·") or "…"
     return f'<span class="chip {kind}">{escape(shown)}<small>{escape(str(note))}</small></span>'
 

@@ -67,8 +67,7 @@ def kind_of(path: Path) -> str | None:
         suffixes = [Path(parts[-1]).suffix.lower() for parts in islice(walk(path), 10_000)]
         texts = sum(suffix in PLAIN_SUFFIXES for suffix in suffixes if suffix)
         others = sum(suffix in IMAGE_SUFFIXES or suffix in AUDIO_SUFFIXES for suffix in suffixes)
-        is_idx = any("ubyte" in each.name for each in path.iterdir())
-        return "text" if texts > 4 * others and not is_idx else None
+        return "text" if texts > 4 * others and 2 * texts > len(suffixes) else None
     suffix = tables.suffix_of(path)
     if not path.is_file() or not (tables.is_table(path) or suffix in PLAIN_SUFFIXES[1:]):
         return None

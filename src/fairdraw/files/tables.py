@@ -40,6 +40,7 @@ PARQUET = (".parquet", ".pq")
 EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 ENCODINGS = ("utf_8", "utf_16", "utf_32", "cp1252")
 MAX_COLUMNS = 50_000
+MAX_LINE = 100_000_000
 MAX_EXCEL_BYTES = 1 << 30
 SAMPLE_BYTES = 1 << 23
 SAMPLE_ROWS = 100
@@ -162,15 +163,22 @@ def open_text(path: Path) -> IO[str]:
     return opener(path, "rt", encoding="utf_8_sig" if match.encoding == "utf_8" else match.encoding)
 
 
+def _lines(path: Path, text: IO[str]) -> Iterator[str]:
+    while line := text.readline(MAX_LINE):
+        if len(line) == MAX_LINE:
+            raise UserError(f"{path} has a line of over {MAX_LINE:,} characters. Is it a table?")
+        yield line
+
+
 @contextmanager
-def _utf8_copy(path: Path) -> Iterator[tuple[IO[str], IO[str], IO[bytes]]]:
-    """The text of `path`, and a scratch file, as text and as bytes, for Polars to read."""
+def _utf8_copy(path: Path) -> Iterator[tuple[Iterator[str], IO[str], IO[bytes]]]:
+    """The lines of `path`, and a scratch file, as text and as bytes, for Polars to read."""
     with (
         open_text(path) as text,
         scratch_file(path.stat().st_size) as file,
         io.TextIOWrapper(file, "utf-8", newline="") as copy,
     ):
-        yield text, copy, file
+        yield _lines(path, text), copy, file
 
 
 def _scan_json_lines(path: Path) -> pl.LazyFrame:

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from gzip import BadGzipFile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,11 +57,14 @@ def read_texts(
 def _read_file(path: Path, longest: int) -> Text:
     if path.suffix.lower() in _DOCUMENTS:
         raise UserError(f"{path} is not plain text. Save its text as a .txt file.")
+    require_short(str(path), path.stat().st_size // 4, longest)  # no character takes more bytes
     try:
         with open_text(path) as file:
             text = file.read(longest + 1)
     except UnicodeError as error:
         raise UserError(f"{path} mixes text encodings. Save it again as UTF-8.") from error
+    except (EOFError, BadGzipFile, zlib.error) as error:
+        raise UserError(f"{path} is cut short or damaged. Fetch it again.") from error
     if "\0" in text:
         raise UserError(f"{path} is not plain text. Save its text as UTF-8.")
     require_short(str(path), len(text), longest)

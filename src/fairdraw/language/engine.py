@@ -134,7 +134,7 @@ class Engine:
             job, task = self._waiting[0]
             try:
                 decoding = self._texts.add(task)
-            except (MemoryError, OSError, RuntimeError) as error:  # no memory for its cache
+            except Exception as error:  # such as no memory for its cache, which the others have
                 job.cancel()
                 job.deliver(task.row, error)
                 return

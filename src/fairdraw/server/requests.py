@@ -106,7 +106,7 @@ class Chat(Generating):
 class Completion(Generating):
     is_chat = False
 
-    prompt: str | Annotated[list[str], Field(min_length=1)]
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1024)]
     max_tokens: int | None = 16
     echo: bool | None = None
 
