@@ -55,7 +55,7 @@ def test_every_command_in_the_docs_parses():
             command = commands[name].commands[arguments.pop(0)] if name == "lab" else commands[name]
             command.make_context(name, arguments)
             seen.add(name)
-    assert commands.keys() - seen <= {"demo", "conformal"}
+    assert commands.keys() - seen <= {"demo", "conformal", "export"}  # shown in running text
 
 
 def test_the_commands_on_pairs_run_as_written(tmp_path):

@@ -101,9 +101,9 @@ def _describe_network(kind: str, config: TransformerConfig, size: str) -> dict[s
 
 def _batch_sizes(span: float, device: torch.device) -> tuple[int, int]:
     """Examples per step, and per pass."""
-    step, part = (4096, 4096) if device.type == "cpu" else (32_768, 32_768)
-    batch = 2 ** round(math.log2(max(16, step / span)))
-    return batch, min(batch, 2 ** round(math.log2(max(1, part / span))))
+    tokens = 4096 if device.type == "cpu" else 32_768
+    part = 2 ** round(math.log2(max(1, tokens / span)))
+    return max(16, part), part
 
 
 def _choose_size(form: _Form, device: torch.device, plan: Plan) -> str:
@@ -151,10 +151,8 @@ def describe_run(
     batch, part = _batch_sizes(form.span, device)
     batch = given.get("batch_size", max(4, batch // 4) if init else batch)
     if not (minutes or steps):
-        minutes, steps = (
-            DEFAULT_MINUTES,
-            max(_FEWEST_STEPS, _USEFUL_EPOCHS * form.examples // batch),
-        )
+        minutes = DEFAULT_MINUTES
+        steps = max(_FEWEST_STEPS, _USEFUL_EPOCHS * form.examples // batch)
     seconds = loop_seconds(minutes, choices["method"])
     plan = Plan(steps, seconds, batch, part, "muon", 0.02, 40, choices["seed"])
     if init:
@@ -162,9 +160,7 @@ def describe_run(
         plan = replace(plan, optimiser="adamw", learning_rate=1e-4 if is_hub else 5e-4)
         model = dict(init.description)
     else:
-        size = choices.setdefault(
-            "network", given.get("network") or _choose_size(form, device, plan)
-        )
+        size = choices["network"] = given.get("network") or _choose_size(form, device, plan)
         kind = "embedding" if choices["method"] == "embedding" else "masked"
         counts = recipes.count_classes(data) if isinstance(data, Dataset) else {}
         model = {

@@ -49,29 +49,34 @@ def draw_all(
     return helpers.spread(range(0, count, size), draw)
 
 
-def _painter(decoder: Decoder, options: Mapping[str, Any]) -> Painter:
+def _painter(decoder: Decoder, options: Mapping[str, Any]) -> tuple[Drawer, int]:
+    """With the number of inputs that each want a sample, as for `_writer`."""
     model = decoder.model
     if "image" in options and "mask" not in options:
         raise UserError(f"{model.name} redraws a part of an image. Add --mask.")
     edit = Edit.read(model, options.get("image"), options.get("mask"), None)
     if edit and edit.masks is not None and not edit.masks.any((1, 2, 3)).all():
         raise UserError("One of the masks is all black, so nothing would change. Leave it out.")
-    return Painter(decoder, model.request(options.get("label"), None), edit)
+    asked = model.request(options.get("label"), None)
+    return Painter(decoder, asked, edit), len(edit.originals.examples) if edit else 0
 
 
-def _writer(decoder: Decoder, prompts: Prompts | None, options: Mapping[str, Any]) -> Drawer:
+def _writer(
+    decoder: Decoder, prompts: Prompts | None, options: Mapping[str, Any]
+) -> tuple[Drawer, int]:
     model, gap = decoder.model, options.get("gap", "_")
     if model.kind == "pairs":
         if not prompts:
             raise UserError(
                 f"{model.name} answers a source. Give --source, or a table as --prompts."
             )
-        return Answerer(decoder, prompts.texts, options.get("candidates"))
+        return Answerer(decoder, prompts.texts, options.get("candidates")), len(prompts.texts)
     require_between("--length", length := options.get("length"), 0, _MOST_TOKENS)
     if not gap:
         raise UserError("--gap is what marks a gap, so it cannot be empty.")
     texts = prompts.texts if prompts else [""]
-    return Writer(decoder, [Template.parse(model.text, text, gap, length) for text in texts])
+    templates = [Template.parse(model.text, text, gap, length) for text in texts]
+    return Writer(decoder, templates), len(texts) if "prompts" in options else 0
 
 
 def _save_films(path: Path, films: Mapping[int, list[Any]]) -> None:
@@ -104,25 +109,16 @@ def sample_tokens(
     refuse_options(options, unused, f"{model.name} is a {model.method} model of {model.kind}")
     decoding = (options.get(name) for name in ("steps", "guidance", "temperature", "clamp"))
     decoder = Decoder.choose(model, options["sampler"], *decoding)
-    drawer: Drawer
     column = "source" if model.kind == "pairs" else "prompt"
     prompts = Prompts.given(options.get("prompt"), options.get("prompts"), column)
+    drawer, given = (
+        _painter(decoder, options) if model.makes_images else _writer(decoder, prompts, options)
+    )
+    count = options.get("count") or given or DEFAULT_COUNT
     if model.makes_images:
-        drawer = _painter(decoder, options)
-        count = options.get("count") or (
-            len(drawer.edit.originals.examples) if drawer.edit else DEFAULT_COUNT
-        )
         check_samples_path(path, model, count, options.get("image"), force)
-    else:
-        drawer, listed = (
-            _writer(decoder, prompts, options),
-            "prompts" in options or column == "source",
-        )
-        count = options.get("count") or (
-            len(prompts.texts) if prompts and listed else DEFAULT_COUNT
-        )
-        if path:
-            check_text_output(path, options.get("prompts"), force)
+    elif path:
+        check_text_output(path, options.get("prompts"), force)
     film_path = Path(options["trajectory"]).expanduser() if "trajectory" in options else None
     if film_path:
         check_trajectory(film_path, model, path, force)
