@@ -29,19 +29,33 @@ def page(browser, running, llama, text_checkpoint, stock_unet, tmp_path_factory)
         page.close()
 
 
+def settle(page):
+    page.evaluate("new Promise(done => setTimeout(() => requestAnimationFrame(done), 500))")
+
+
 def tab(page, name):
     page.get_by_role("tab", name=name, exact=True).click()
+    settle(page)
     return page.locator(".block.view:visible")
 
 
+def enter(page, label, value):
+    """Gradio resets a tab's fields just after it opens, before any person could type."""
+    field = page.get_by_label(label)
+    for _ in range(10):
+        field.fill(str(value))
+        settle(page)
+        if field.input_value() == str(value):
+            return
+    pytest.fail(f"{label} does not keep what is typed.")
+
+
 def slide(page, label, value):
-    page.get_by_label(f"number input for {label}").fill(str(value))
+    enter(page, f"number input for {label}", value)
 
 
 def submit(page, label, text, button):
-    """Gradio takes up typed text a moment later, which only a program is quick enough to notice."""
-    page.get_by_label(label).fill(text)
-    page.evaluate("new Promise(done => setTimeout(() => requestAnimationFrame(done), 500))")
+    enter(page, label, text)
     page.get_by_role("button", name=button).click()
 
 
@@ -73,7 +87,7 @@ def test_generation_shows_with_and_without_noise(page):
 
 def test_typed_text_stays_text(page):
     shown = tab(page, "Tokens")
-    page.get_by_label("Sentence").fill(TYPED)
+    enter(page, "Sentence", TYPED)
     expect(shown).to_contain_text(f"{len(TYPED)} characters")
     texts = shown.locator(".chip").evaluate_all("all => all.map(chip => chip.firstChild.data)")
     assert "".join(texts).replace("…", "").replace("·", " ") == TYPED
@@ -98,7 +112,7 @@ def test_an_edited_text_is_examined_again(page):
     shown = tab(page, "Watermark")
     page.get_by_role("button", name="Write with a mark").click()
     expect(shown).to_contain_text("scored tokens")
-    page.get_by_label("Text to examine").fill("abc")
+    enter(page, "Text to examine", "abc")
     expect(shown).to_contain_text("too short to tell")
     expect(shown.locator("img")).to_have_count(1)
 

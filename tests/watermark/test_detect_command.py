@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from fairdraw.errors import UserError
-from fairdraw.files import texts, tokenizer
+from fairdraw.files import tokenizer
 from fairdraw.files.texts import read_texts
 from fairdraw.watermark import detect
 
@@ -50,11 +50,10 @@ def test_a_folder_gives_its_texts_in_order(tmp_path):
         ("a.txt", b"x" * 101, "over the limit"),
     ],
 )
-def test_what_is_not_a_text_is_refused(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(texts, "MAX_CHARACTERS", 100)
+def test_what_is_not_a_text_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        list(read_texts(tmp_path / name))
+        list(read_texts(tmp_path / name, longest=100))
 
 
 def test_a_long_text_is_tokenised_in_parts_to_the_same_result(key, monkeypatch):

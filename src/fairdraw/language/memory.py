@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from fairdraw.files.names import shared_start
 from fairdraw.language.interface import Cache
 
 
@@ -16,11 +15,6 @@ class Reading(NamedTuple):
     draft: Cache | None
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    size = min(len(first), len(second))
-    return int(np.append(np.not_equal(first[:size], second[:size]), True).argmax())
-
-
 class Memory:
     """Holds up to `room` tokens, and always the latest sequence. The least recently used go."""
 
@@ -30,7 +24,7 @@ class Memory:
 
     def recall(self, prompt: Sequence[int]) -> Reading | None:
         """The longest known start of `prompt`, short of its last token. Its caches are lent."""
-        lengths = [shared_length(each.tokens, prompt[:-1]) for each, _ in self._kept]
+        lengths = [shared_start([each.tokens, prompt[:-1]]) for each, _ in self._kept]
         if not any(lengths):
             return None
         self._kept.append(self._kept.pop(lengths.index(longest := max(lengths))))
@@ -41,7 +35,7 @@ class Memory:
         self._kept = [
             (other, asked)
             for other, asked in self._kept
-            if shared_length(other.tokens, reading.tokens) < min(asked, len(other.tokens))
+            if shared_start([other.tokens, reading.tokens]) < min(asked, len(other.tokens))
         ] + [(reading, prompt_length)]
         while len(self._kept) > 1 and sum(x.target.capacity for x, _ in self._kept) > self._room:
             del self._kept[0]
