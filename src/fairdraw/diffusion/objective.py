@@ -1,11 +1,13 @@
 """The losses: of denoising, of a VAE, and of a vocoder."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from fairdraw.diffusion import bounds
@@ -41,6 +43,15 @@ def without_some_conditions(
     return conditions
 
 
+def encode_all(
+    data: Dataset, encode: Callable[[np.ndarray], Tensor], dtype: DTypeLike, shape: Sequence[int]
+) -> np.ndarray:
+    """Every example's code, made once and kept on disk."""
+    count = len(data.examples)
+    parts = (data.values(np.s_[at : at + _ROWS_AT_ONCE]) for at in range(0, count, _ROWS_AT_ONCE))
+    return spool((encode(part).numpy() for part in parts), dtype, (count, *shape))
+
+
 def random_crops(images: Tensor, generator: torch.Generator) -> Tensor:
     for axis in (1, 2):
         side = min(CROP, whole := images.shape[1 + axis])
@@ -70,9 +81,7 @@ class Denoising(_OnData):
         super().__init__(model, data)
         self._conditions, self._codes = model.conditions_of(data), None
         if isinstance(codec := model.codec, Latent):
-            parts = (np.s_[at : at + _ROWS_AT_ONCE] for at in range(0, len(self), _ROWS_AT_ONCE))
-            codes = (codec.encode(data.values(rows)).numpy() for rows in parts)
-            self._codes = spool(codes, np.float32, (len(self), *codec.shape))
+            self._codes = encode_all(data, codec.encode, np.float32, codec.shape)
 
     def batch(self, indices: np.ndarray, generator: torch.Generator) -> list[Tensor]:
         """Clean examples, noise, time steps and, if there are any, conditions."""

@@ -16,7 +16,7 @@ STYLE = """
 .gradio-container .main { max-width: 1100px; margin: auto }
 .prose.view { color: #111; background: #fff; padding: 0 8px; border-radius: 6px; line-height: 1.7 }
 .view * { color: #111 } .view img { max-width: 100% } .view pre { white-space: pre-wrap }
-.view .problem { color: #b91c1c } .view .text .unscored { color: #777 }
+.view .problem { color: #b91c1c }
 .chip { display: inline-block; margin: 1px; padding: 1px 4px; border-radius: 4px; line-height: 1.3;
   background: #e5e7eb; white-space: pre; text-align: center }
 .chip small { display: block; font-size: 10px; opacity: .7 }

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from fairdraw.errors import UserError, require_between
 from fairdraw.files import arrays, audio
 from fairdraw.files.captions import captions_of, read_captions
 from fairdraw.files.classes import index_classes
-from fairdraw.files.folders import walk
+from fairdraw.files.folders import first_suffixes
 from fairdraw.files.images import IMAGE_SUFFIXES, read_image_folder
 from fairdraw.files.pixels import BYTE_RANGE, Size, prepare_images
 from fairdraw.files.scratch import chunks, spool
@@ -140,7 +139,7 @@ def _holds_audio(path: Path) -> bool:
     """And no images, but for a few such as album covers."""
     if not path.is_dir():
         return path.is_file() and path.suffix.lower() in audio.AUDIO_SUFFIXES
-    suffixes = [Path(parts[-1]).suffix.lower() for parts in islice(walk(path), 10_000)]
+    suffixes = first_suffixes(path)
     sounds = sum(x in audio.AUDIO_SUFFIXES | audio.FOREIGN_SUFFIXES for x in suffixes)
     return sounds > 2 * sum(x in IMAGE_SUFFIXES for x in suffixes)
 

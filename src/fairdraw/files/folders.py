@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Container, Iterator
+from itertools import islice
 from pathlib import Path
 
 from fairdraw.errors import UserError
@@ -38,6 +39,11 @@ def walk(folder: Path, parts: Parts = (), above: tuple[Path, ...] = ()) -> Itera
             yield from walk(Path(entry), (*parts, entry.name), (*above, real))
         else:
             yield (*parts, entry.name)
+
+
+def first_suffixes(folder: Path) -> list[str]:
+    """Of enough files to tell what a folder holds."""
+    return [Path(parts[-1]).suffix.lower() for parts in islice(walk(folder), 10_000)]
 
 
 def find_files(

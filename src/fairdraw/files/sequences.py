@@ -4,13 +4,12 @@ import hashlib
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from fairdraw.errors import UserError
 from fairdraw.files import layout, tables
 from fairdraw.files.audio import AUDIO_SUFFIXES
-from fairdraw.files.folders import walk
+from fairdraw.files.folders import first_suffixes
 from fairdraw.files.images import IMAGE_SUFFIXES
 from fairdraw.files.scratch import CHUNK_VALUES
 from fairdraw.files.texts import PLAIN_SUFFIXES, read_texts
@@ -64,7 +63,7 @@ class Pairs:
 def kind_of(path: Path) -> str | None:
     """Whether a file or folder holds "text" or "pairs"; None for images, sound or numbers."""
     if path.is_dir():
-        suffixes = [Path(parts[-1]).suffix.lower() for parts in islice(walk(path), 10_000)]
+        suffixes = first_suffixes(path)
         texts = sum(suffix in PLAIN_SUFFIXES for suffix in suffixes if suffix)
         others = sum(suffix in IMAGE_SUFFIXES or suffix in AUDIO_SUFFIXES for suffix in suffixes)
         return "text" if texts > 4 * others and 2 * texts > len(suffixes) else None

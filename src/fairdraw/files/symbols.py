@@ -72,12 +72,15 @@ class Characters:
     def __len__(self) -> int:
         return len(self.alphabet)
 
-    def encode(self, texts: Sequence[str]) -> Rows:
+    @cached_property
+    def _ids(self) -> np.ndarray:
         table = np.zeros(sys.maxunicode + 1, np.min_scalar_type(-len(self)))
         table[[*map(ord, self.alphabet)]] = range(len(self))
-        return Rows(
-            np.concatenate([table[x] for x in _code_points("".join(texts))]), _lengths(texts)
-        )
+        return table
+
+    def encode(self, texts: Sequence[str]) -> Rows:
+        parts = [self._ids[points] for points in _code_points("".join(texts))]
+        return Rows(np.concatenate(parts), _lengths(texts))
 
     def decode(self, tokens: Sequence[int], continues: bool = False) -> str:
         """With `continues`, the text begins with the space that joins it to earlier tokens."""
@@ -100,9 +103,12 @@ class Words:
     def __len__(self) -> int:
         return len(self.words)
 
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self.words)}
+
     def encode(self, texts: Sequence[str]) -> Rows:
-        ids = {word: index for index, word in enumerate(self.words)}
-        return Rows.of([[ids.get(word, 0) for word in text.split()] for text in texts])
+        return Rows.of([[self._ids.get(word, 0) for word in text.split()] for text in texts])
 
     def decode(self, tokens: Sequence[int], continues: bool = False) -> str:
         return " " * continues + " ".join(self.words[token] for token in tokens)

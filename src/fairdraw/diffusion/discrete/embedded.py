@@ -23,15 +23,12 @@ Round = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Embeddings:
-    """The codec between tokens and the rows of `table`, which are all of one length."""
+    """The codec from tokens to the rows of `table`. The network's logits round them back."""
 
     table: Tensor
 
     def encode(self, tokens: Tensor) -> Tensor:
         return torch.nn.functional.embedding(tokens, self.table)
-
-    def decode(self, vectors: Tensor) -> Tensor:
-        return (vectors @ self.table.T).argmax(-1)
 
     def expected(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1) @ self.table

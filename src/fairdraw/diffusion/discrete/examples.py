@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from fairdraw.diffusion.discrete.model import TokenModel
-from fairdraw.diffusion.objective import without_some_conditions
+from fairdraw.diffusion.objective import encode_all, without_some_conditions
 from fairdraw.errors import UserError
 from fairdraw.files.datasets import Dataset
-from fairdraw.files.scratch import spool
 from fairdraw.files.sequences import Corpus, Pairs
 from fairdraw.files.symbols import Rows
 from fairdraw.nets.transformer import MASK
@@ -20,7 +19,6 @@ from fairdraw.nets.transformer import MASK
 log = logging.getLogger(__name__)
 
 TokenData = Corpus | Pairs | Dataset
-_IMAGES_AT_ONCE = 256
 
 
 class Batch(NamedTuple):
@@ -98,11 +96,7 @@ class _Grids:
 def examples_of(model: TokenModel, data: TokenData) -> Examples:
     if isinstance(data, Dataset):
         data, codec = model.conformed(data, "The data"), model.images
-        starts = range(0, len(data.examples), _IMAGES_AT_ONCE)
-        parts = (
-            codec.encode(data.values(np.s_[at : at + _IMAGES_AT_ONCE])).numpy() for at in starts
-        )
-        tokens = spool(parts, np.int16, (len(data.examples), codec.length))
+        tokens = encode_all(data, codec.encode, np.int16, [codec.length])
         return _Grids(model, tokens, model.conditions_of(data))
     text = model.text
     if isinstance(data, Corpus):
