@@ -1,5 +1,6 @@
 """diffusers at its best settings."""
 
+import itertools
 import math
 import time
 
@@ -71,42 +72,50 @@ def stock_network(unet, dtype, compiled):
     )
 
 
-def train_with_diffusers(images, config, seconds, learning_rate, batch_size, compiled):
-    """The recipe of diffusers' `train_unconditional.py`, with its cosine decay run on the clock.
+def training_steps(unet, images, batch_size, compiled, learning_rate):
+    """The recipe of diffusers' `train_unconditional.py`. Each step yields the averaged weights.
 
-    It gets bf16 where the processor has it, channels-last tensors, fused AdamW and data in
-    memory. Compiling is not counted. Returns the pipeline with averaged weights, and its steps.
+    It gets bf16 where the device has it, channels-last tensors, fused AdamW and data in memory.
     """
-    torch.manual_seed(0)
-    unet = UNet2DModel(**config).to(memory_format=torch.channels_last)
-    forward = torch.compile(unet, dynamic=False) if compiled else unet
-    scheduler = DDPMScheduler()
+    device, scheduler = unet.to(memory_format=torch.channels_last).device, DDPMScheduler()
+    torch.backends.cudnn.benchmark, on_gpu = True, device.type == "cuda"
+    mode = "reduce-overhead" if on_gpu else None
+    forward = torch.compile(unet, dynamic=False, mode=mode) if compiled else unet
     optimiser = torch.optim.AdamW(
         unet.parameters(), betas=(0.95, 0.999), weight_decay=1e-6, fused=True
     )
     average = EMAModel(unet.parameters(), use_ema_warmup=True, power=0.75, foreach=True)
-    data = torch.tensor(np.array(images)) / 127.5 - 1
-
-    def backward(clean):
-        noise, times = torch.randn_like(clean), torch.randint(1000, [len(clean)])
-        with torch.autocast("cpu", enabled=HAS_BF16):
-            output = forward(scheduler.add_noise(clean, noise, times), times).sample
-        optimiser.zero_grad()
-        torch.nn.functional.mse_loss(output.float(), noise).backward()
-
-    backward(data[:batch_size])
-    started, steps = time.monotonic(), 0
+    data, steps = torch.tensor(np.array(images), device=device) / 127.5 - 1, itertools.count(1)
     while True:
-        for rows in torch.randperm(len(data)).split(batch_size)[: len(data) // batch_size]:
-            if (share := (time.monotonic() - started) / seconds) >= 1:
-                average.copy_to(unet.parameters())
-                return DDPMPipeline(
-                    unet.to(memory_format=torch.contiguous_format), scheduler
-                ), steps
-            steps += 1
-            factor = min(steps / 500, (1 + math.cos(math.pi * share)) / 2)
-            optimiser.param_groups[0]["lr"] = learning_rate * factor
-            backward(data[rows])
+        order = torch.randperm(len(data), device=device)
+        for rows in order.split(batch_size)[: len(data) // batch_size]:
+            optimiser.param_groups[0]["lr"] = learning_rate(next(steps))
+            clean, times = data[rows], torch.randint(1000, [batch_size], device=device)
+            noise = torch.randn_like(clean)
+            optimiser.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16, HAS_BF16 or on_gpu):
+                output = forward(scheduler.add_noise(clean, noise, times), times).sample
+            torch.nn.functional.mse_loss(output.float(), noise).backward()
             torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
             optimiser.step()
             average.step(unet.parameters())
+            yield average
+
+
+def train_with_diffusers(images, config, seconds, learning_rate, batch_size, compiled):
+    """With its cosine decay run on the clock, which starts after the first step has compiled.
+
+    Returns the pipeline with averaged weights, and its steps.
+    """
+    torch.manual_seed(0)
+    unet, share, started = UNet2DModel(**config), 0, None
+
+    def rate(step):
+        return learning_rate * min(step / 500, (1 + math.cos(math.pi * share)) / 2)
+
+    for steps, average in enumerate(training_steps(unet, images, batch_size, compiled, rate), 1):
+        started = started or time.monotonic()
+        if (share := (time.monotonic() - started) / seconds) >= 1:
+            average.copy_to(unet.parameters())
+            unet.to(memory_format=torch.contiguous_format)
+            return DDPMPipeline(unet, DDPMScheduler()), steps

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,11 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+from fairdraw.language.networks import resolve_device
+
+# Without a GPU, its kernels run in Triton's interpreter. Triton reads this as it is imported.
+if resolve_device(None) == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -30,6 +36,14 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FAIRDRAW_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def triton_device():
+    import torch
+
+    pytest.importorskip("triton")
+    return torch.device("cpu" if "TRITON_INTERPRET" in os.environ else "cuda")
 
 
 @pytest.fixture

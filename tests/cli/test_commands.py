@@ -45,7 +45,8 @@ def test_a_table_goes_through_train_calibrate_and_sample(tmp_path):
     fits = results("calibrate", run, "--steps", 4, "--steps", 6, "--noises", 200)
     assert [fit["steps"] for fit in fits] == [4, 6]
     assert all(fit["error"] < fit["uncalibrated_error"] for fit in fits)
-    (drawn,) = results("sample", run, "--out", tmp_path / "new.csv", "--class", "owl", "--steps", 6)
+    options = "--class", "owl", "--steps", 6, "--seed", 0
+    (drawn,) = results("sample", run, "--out", tmp_path / "new.csv", *options)
     assert (drawn["count"], drawn["network_calls"], drawn["sampler"]) == (16, 6, "calibrated")
     new = list(csv.DictReader((tmp_path / "new.csv").read_text().splitlines()))
     assert {row["class"] for row in new} == {"owl"}

@@ -11,12 +11,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fairdraw.errors import UserError
+from fairdraw.files.adapters import Adapter, Factors
+from fairdraw.files.weights import list_weights
 from fairdraw.language.cpu.runtime import CpuLlama
 from fairdraw.language.interface import Extension
-from fairdraw.language.networks import load_network
-from fairdraw.language.stock import loading, pooled
+from fairdraw.language.llama import Llama
+from fairdraw.language.llama_weights import LlamaWeights
+from fairdraw.language.networks import load_network, read_config
+from fairdraw.language.stock import loading
 from fairdraw.language.stock.pooled import PooledModel
 from fairdraw.language.stock.separate import SeparateModel
+from fairdraw.training.devices import choose_device
 
 TEXTS = np.random.default_rng(0).integers(0, 280, (2, 300)).tolist()
 LLAMA3 = {
@@ -151,24 +156,78 @@ def test_models_whose_state_cannot_rewind_still_decode(text_checkpoint, kind):
     assert distance(folder, tokens, np.concatenate(logits)) < 1e-4
 
 
-def test_the_gpu_path_with_its_two_cuda_calls_replaced(llama, monkeypatch):
-    """Fixed shapes over the whole cache, and bfloat16 matrices with split inputs."""
-    monkeypatch.setattr(pooled, "capture", lambda run, device: run)
-    monkeypatch.setattr(loading, "multiply_into_float32", lambda a, b: a.float() @ b.float())
-    module = AutoModelForCausalLM.from_pretrained(llama, dtype="auto")
-    loading.keep_matrices_narrow(module)
-    network = PooledModel(module.float(), CPU, graphs=True)
-    assert module.lm_head.bits.element_size() == 2
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox"])
+def test_passes_of_fixed_shapes_over_the_whole_pool_agree(text_checkpoint, kind):
+    folder, device = text_checkpoint(kind, hidden_size=128), choose_device()
+    network = PooledModel(loading.load_module(folder, device), device, graphs=True)
     for tokens, logits in zip(TEXTS, read_in_pieces(network), strict=True):
-        assert distance(llama, tokens, logits) < 1e-4
+        assert distance(folder, tokens, logits) < 1e-4
+
+
+@pytest.fixture
+def on_triton(triton_device, monkeypatch):
+    from fairdraw.language.cuda import forward, runtime
+
+    if triton_device == CPU:  # which lacks this one product
+        monkeypatch.setattr(forward, "multiply_into_float32", lambda a, b: a.float() @ b.float())
+
+    def load(folder, adapter=None):
+        stored = LlamaWeights(Llama.from_config(read_config("", folder)), list_weights(folder))
+        return runtime.CudaLlama(stored, triton_device, adapter)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": "float32"}),
+        ("mistral", {"sliding_window": 20, "tie_word_embeddings": True, "dtype": "float16"}),
+        ("qwen3", {"head_dim": 128, "rope_parameters": LLAMA3}),
+    ],
+)
+def test_the_gpu_kernels_agree_with_transformers(text_checkpoint, on_triton, kind, changes):
+    folder = text_checkpoint(kind, num_attention_heads=2, num_key_value_heads=1, **changes)
+    network, (long, short) = on_triton(folder), TEXTS
+    first, second = network.open(80), network.open(9)
+    found = network.extend([Extension(first, long[:62], 62), Extension(second, short[:2], 2)])
+    network.extend([Extension(second, [7], 0)])
+    second = network.copy(second, 2, 9)
+    later = network.extend([Extension(first, long[62:65], 3), Extension(second, short[2:3], 1)])
+    for tokens, *logits in zip((long[:65], short[:3]), found, later, strict=True):
+        assert distance(folder, tokens, np.concatenate(logits)) < 2e-5
+
+
+def test_the_gpu_kernels_apply_an_adapter(llama, on_triton):
+    rng, shapes = np.random.default_rng(0), {"lm_head": 280, "model.layers.1.mlp.up_proj": 200}
+    layers = {
+        name: Factors(*(0.1 * rng.standard_normal(x, np.float32) for x in ((3, 136), (rows, 3))))
+        for name, rows in shapes.items()
+    }
+    adapter = Adapter(layers, 6, None)
+    merged = loading.load_module(llama, CPU, adapter)(torch.tensor([TEXTS[0][:4]])).logits[0]
+    network = on_triton(llama, adapter)
+    (logits,) = network.extend([Extension(network.open(4), TEXTS[0][:4], 4)])
+    np.testing.assert_allclose(logits, merged, atol=1e-4)
+    assert distance(llama, TEXTS[0][:4], logits) > 0.01
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
-def test_cuda_agrees_with_transformers(text_checkpoint, kind):
-    network = load_network("", folder := text_checkpoint(kind), "cuda", "stored")
-    for tokens, logits in zip(TEXTS, read_in_pieces(network), strict=True):
-        assert distance(folder, tokens, logits) < 1e-4
+@pytest.mark.parametrize(
+    ("runtime", "kind", "changes"),
+    [
+        ("CudaLlama", "llama", {}),
+        ("CudaLlama", "qwen2", WINDOW),
+        ("PooledModel", "gpt2", {}),
+        ("SeparateModel", "bloom", {}),
+    ],
+)
+def test_cuda_agrees_with_transformers(text_checkpoint, runtime, kind, changes):
+    network = load_network("", folder := text_checkpoint(kind, **changes), "cuda", "stored")
+    assert type(network).__name__ == runtime
+    for _ in range(2):  # the second time, every pass is a replay
+        for tokens, logits in zip(TEXTS, read_in_pieces(network), strict=True):
+            assert distance(folder, tokens, logits) < 1e-4
 
 
 def test_pooled_slots_are_reused_and_never_shared(llama):

@@ -73,7 +73,6 @@ def test_the_loss_and_gradients_are_trls(base, supervised, tmp_path, rows):
     is_dpo, model = "chosen" in rows[0], with_peft(base, supervised.adapter, is_trainable=True)
     tokenizer = AutoTokenizer.from_pretrained(base, pad_token="<|end|>")
     options = {"use_cpu": True, "bf16": False, "report_to": "none"}
-    options["activation_checkpointing"] = False
     data = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     if is_dpo:
         reference = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)

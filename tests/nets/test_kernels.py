@@ -55,6 +55,29 @@ def test_normalisation_and_its_gradients_equal_pytorchs(count, channels, groups,
     )
 
 
+@pytest.mark.parametrize(
+    ("count", "channels", "groups", "side"), [(2, 64, 8, 19), (1, 96, 8, 5), (3, 6, 2, 3)]
+)
+def test_the_gpu_kernels_and_their_gradients_equal_pytorchs(
+    triton_device, count, channels, groups, side
+):
+    from fairdraw.nets.cuda.functions import Addition, NormSiLU
+
+    def ours(*inputs):
+        x, shift, skip, w, b = (each.to(triton_device) for each in inputs)
+        x = Addition.apply(Addition.apply(1 * x, shift.expand(count, -1), skip), b, None)
+        return NormSiLU.apply(x, groups, w, b, 1e-5).cpu()
+
+    def reference(x, shift, skip, w, b):
+        normal = functional.group_norm(x + (shift + b)[..., None, None] + skip, groups)
+        return functional.silu(normal * w[..., None, None] + b[..., None, None])
+
+    torch.manual_seed(0)
+    images, skip = 3 * torch.randn(2, count, channels, side, side + 1) + 1
+    affine = torch.randn(2, count, channels)
+    assert_same_with_gradients(ours, reference, images, torch.randn(1, channels), skip, *affine)
+
+
 def test_silu_holds_at_extremes_and_keeps_nan():
     biases = torch.zeros(1, LANES)
     biases[0, :5] = torch.tensor([-1e4, -30, 30, 1e4, torch.nan])
@@ -82,6 +105,7 @@ def test_changed_weights_are_not_served_from_the_filter_cache():
 def test_kernels_also_hold_on_processors_with_narrow_vectors(tmp_path):
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+sse2"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command += ["-k", "not gpu"]
     environment = os.environ | generic | {"NUMBA_CACHE_DIR": str(tmp_path)}
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout

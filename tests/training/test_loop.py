@@ -20,6 +20,8 @@ PLAN = Plan(10, None, 16, 16, "muon", 0.02, warmup_steps=2, seed=0)
 class Regression:
     """Rows count unequally, as texts of different lengths do."""
 
+    replays = False
+
     def __init__(self, bad_calls=()):
         self.inputs = torch.randn(50, 32, generator=torch.Generator().manual_seed(0))
         self.bad_calls, self.calls = bad_calls, 0

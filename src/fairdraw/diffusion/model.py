@@ -20,6 +20,7 @@ from fairdraw.diffusion.spectrograms import Waveform
 from fairdraw.errors import UserError
 from fairdraw.nets import lora
 from fairdraw.nets.catalogue import build_network
+from fairdraw.training.replay import Replayed
 from fairdraw.training.run import part_of
 
 METHODS = ("diffusion", "flow", "vae", "wavegrad")
@@ -28,6 +29,8 @@ METHODS = ("diffusion", "flow", "vae", "wavegrad")
 # Past this level the true clean estimate is all but the mean image, and a noise predictor's is
 # its error times σ. Clipping there changes no exact solution, and stops that error.
 ALWAYS_CLIP_ABOVE = 200
+# A CUDA graph costs a few calls, which one batch of a few steps would not repay.
+_CALLS_BEFORE_RECORDING = 12
 
 
 @dataclass(eq=False)
@@ -144,9 +147,16 @@ class Model(Conditioned):
     def network_denoiser(self) -> NetworkDenoiser:
         """The bare network. Gradients flow only from an input that asks for them."""
 
-        def evaluate(state: Tensor, time: Tensor, condition: Tensor | None) -> Tensor:
+        def run(state: Tensor, time: Tensor, condition: Tensor | None) -> Tensor:
             with torch.set_grad_enabled(state.requires_grad), self.casting():
                 return self.network(state, time, condition)
+
+        replayed = Replayed(run, _CALLS_BEFORE_RECORDING)
+
+        def evaluate(state: Tensor, time: Tensor, condition: Tensor | None) -> Tensor:
+            if state.requires_grad or not state.is_cuda:
+                return run(state, time, condition)
+            return replayed(state, time, condition).clone()
 
         return NetworkDenoiser(evaluate, self.schedule, self.target)
 

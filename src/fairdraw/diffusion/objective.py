@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from fairdraw.diffusion.model import Model
 from fairdraw.diffusion.spectrograms import Waveform
 from fairdraw.files.datasets import Dataset
 from fairdraw.files.scratch import spool
+from fairdraw.training.devices import mixed_precision
 from fairdraw.training.loop import Objective
 
 # The share of examples shown without their condition, which teaches the model that guidance needs.
@@ -62,10 +64,20 @@ def random_crops(images: Tensor, generator: torch.Generator) -> Tensor:
     return images
 
 
+def _output(network: nn.Module, noisy: Tensor, *more: Tensor) -> Tensor:
+    """Convolutions on a GPU gain from bfloat16. Those on a CPU have our float32 kernels."""
+    with mixed_precision(noisy.device) if noisy.is_cuda and noisy.ndim > 2 else nullcontext():
+        return network(noisy, *more).float()
+
+
 @dataclass
 class _OnData:
     model: Model
     data: Dataset
+
+    @property
+    def replays(self) -> bool:
+        return self.model.variance != "learned"
 
     def __len__(self) -> int:
         return len(self.data.examples)
@@ -84,24 +96,24 @@ class Denoising(_OnData):
             self._codes = encode_all(data, codec.encode, np.float32, codec.shape)
 
     def batch(self, indices: np.ndarray, generator: torch.Generator) -> list[Tensor]:
-        """Clean examples, noise, time steps and, if there are any, conditions."""
+        """Clean examples, noise, time steps, their levels and, if there are any, conditions."""
         model, count = self.model, len(indices)
         if self._codes is None:
             clean = model.codec.encode(self.data.values(indices))
         else:
             clean = torch.from_numpy(self._codes[indices])
         noise = torch.randn(clean.shape, generator=generator)
-        batch = [clean, noise, (uniform_shares(count, generator) * len(model.schedule)).long()]
+        times = (uniform_shares(count, generator) * len(model.schedule)).long()
+        batch = [clean, noise, times, model.schedule.levels(times, clean)]
         if self._conditions is None:
             return batch
         conditions = torch.from_numpy(self._conditions[indices])
         return [*batch, without_some_conditions(model, conditions, generator)]
 
     def loss(self, network: nn.Module, *batch: Any) -> tuple[Tensor, float]:
-        (clean, noise, times, *conditions), model = batch, self.model
-        sigma = model.schedule.levels(times, clean)
+        (clean, noise, times, sigma, *conditions), model = batch, self.model
         noisy = clean + sigma * noise
-        output = network(noisy * input_scale(model.target, sigma), times, *conditions)
+        output = _output(network, noisy * input_scale(model.target, sigma), times, *conditions)
         wanted = wanted_output(model.target, clean, noise, sigma)
         loss = (output[:, : clean.shape[1]] - wanted).square().sum()
         if model.variance == "learned":
@@ -141,6 +153,7 @@ class Vocoding:
     model: Model
     codec: Waveform
     sound: np.ndarray
+    replays = True
 
     def __len__(self) -> int:
         return max(1, len(self.sound) // (_SEGMENT_FRAMES * self.codec.hop))
@@ -156,13 +169,13 @@ class Vocoding:
         # The margins are spoilt by the cut.
         clean = codec.encode(sounds, mel)[..., _MARGIN_FRAMES * hop : -_MARGIN_FRAMES * hop]
         noise = torch.randn(clean.shape, generator=generator)
-        times = uniform_shares(count, generator) * (len(self.model.schedule) - 1)
-        return [clean, noise, times.float(), mel[..., _MARGIN_FRAMES:-_MARGIN_FRAMES]]
+        times = (uniform_shares(count, generator) * (len(self.model.schedule) - 1)).float()
+        sigma = self.model.schedule.levels(times, clean)
+        return [clean, noise, times, sigma, mel[..., _MARGIN_FRAMES:-_MARGIN_FRAMES]]
 
     def loss(self, network: nn.Module, *batch: Any) -> tuple[Tensor, float]:
-        (clean, noise, times, mel), target = batch, self.model.target
-        sigma = self.model.schedule.levels(times, clean)
-        output = network((clean + sigma * noise) * input_scale(target, sigma), times, mel)
+        (clean, noise, times, sigma, mel), target = batch, self.model.target
+        output = _output(network, (clean + sigma * noise) * input_scale(target, sigma), times, mel)
         return (output - wanted_output(target, clean, noise, sigma)).abs().sum(), clean.numel()
 
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,15 @@ def _split(extensions: Sequence[Extension], size: int) -> Iterator[list[Extensio
                 parts, room = [], size
     if parts:
         yield parts
+
+
+def tile_starts(owners: Sequence[int], most: int) -> list[int]:
+    """The first row of each run of up to `most` tokens of one part, and the end of the last."""
+    starts = [0]
+    for row, (before, owner) in enumerate(pairwise(owners), 1):
+        if owner != before or row - starts[-1] == most:
+            starts.append(row)
+    return [*starts, len(owners)]
 
 
 def flatten(parts: Sequence[Extension]) -> tuple[list[int], list[int], list[int], list[int]]:

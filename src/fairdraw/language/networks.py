@@ -43,25 +43,40 @@ def read_config(name: str, folder: Path) -> dict[str, Any]:
     return config
 
 
+def _fast_path(
+    stored: LlamaWeights, device: str, weights: str, adapter: Adapter | None
+) -> LanguageModel:
+    if device == "cpu":
+        from fairdraw.language.cpu.runtime import CpuLlama
+
+        return CpuLlama(stored, weights != "stored", adapter)
+    import torch
+
+    from fairdraw.training.devices import has_triton
+
+    if weights == "int8" or not has_triton(place := torch.device(device)):
+        raise UnsupportedError(f"the device {device}")
+    from fairdraw.language.cuda.runtime import CudaLlama
+
+    return CudaLlama(stored, place, adapter)
+
+
 def load_network(
     name: str, folder: Path, device: str, weights: str, adapter: Adapter | None = None
 ) -> LanguageModel:
     """`weights` is "stored", "int8", or "smallest" for int8 wherever that is implemented."""
-    config, obstacle = read_config(name, folder), f"the device {device}"
-    if device == "cpu":
-        try:
-            stored = LlamaWeights(Llama.from_config(config), list_weights(folder))
-            from fairdraw.language.cpu.runtime import CpuLlama
-
-            if adapter:
-                adapter.require_shapes(stored.shapes())
-            return CpuLlama(stored, weights != "stored", adapter)
-        except UnsupportedError as error:
-            obstacle = str(error)
-    if weights == "int8":
-        raise UserError(f"--weights int8 needs the CPU fast path, which does not cover {obstacle}.")
-    if device == "cpu":
-        log.info("Running %s through transformers: the fast path lacks %s.", name, obstacle)
+    config = read_config(name, folder)
+    try:
+        stored = LlamaWeights(Llama.from_config(config), list_weights(folder))
+        if adapter:
+            adapter.require_shapes(stored.shapes())
+        return _fast_path(stored, device, weights, adapter)
+    except UnsupportedError as error:
+        if weights == "int8":
+            raise UserError(
+                f"--weights int8 needs the CPU fast path, which does not cover {error}."
+            ) from error
+        log.info("Running %s through transformers: the fast path lacks %s.", name, error)
 
     import torch
 

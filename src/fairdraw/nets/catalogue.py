@@ -61,7 +61,10 @@ def _ignore_fast_waves(weight: Tensor) -> None:
     training and spoils multistep solvers.
     """
     half = weight.shape[1] // 2
-    slow = (torch.arange(2 * half) % half >= _FAST_SHARE * half).float()
+
+    def without_fast(matrix: Tensor) -> Tensor:
+        return matrix * (torch.arange(2 * half, device=matrix.device) % half >= _FAST_SHARE * half)
+
     with torch.no_grad():
-        weight.mul_(slow)
-    weight.register_hook(lambda gradient: gradient * slow.to(gradient))
+        weight.copy_(without_fast(weight))
+    weight.register_hook(without_fast)

@@ -1,10 +1,12 @@
-"""U-Net layers that run on our CPU kernels where those apply, and on PyTorch's elsewhere."""
+"""U-Net layers that run on our own kernels where those apply, and on PyTorch's elsewhere."""
 
 from types import ModuleType
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from fairdraw.training.devices import has_triton
 
 
 def _kernels_for(tensor: Tensor, *widths: int) -> ModuleType | None:
@@ -14,6 +16,14 @@ def _kernels_for(tensor: Tensor, *widths: int) -> ModuleType | None:
     from fairdraw.nets.cpu import functions, simd  # Numba is slow to import
 
     return None if any(width % simd.LANES for width in widths) else functions
+
+
+def _gpu_kernels_for(tensor: Tensor) -> ModuleType | None:
+    if not has_triton(tensor.device):
+        return None
+    from fairdraw.nets.cuda import functions
+
+    return functions
 
 
 class Conv3x3(nn.Conv2d):
@@ -27,7 +37,9 @@ class Conv3x3(nn.Conv2d):
     def forward(
         self, images: Tensor, shift: Tensor | None = None, skip: Tensor | None = None
     ) -> Tensor:
-        assert self.bias is not None
+        if gpu_kernels := _gpu_kernels_for(images):
+            out = functional.conv2d(images, self.weight, padding=1)
+            return gpu_kernels.Addition.apply(out, self._biases(shift, len(images)), skip)
         kernels = _kernels_for(images, self.in_channels, self.out_channels)
         # Transformed filters are four times the size: over few pixels, reading them costs more
         # than they save.
@@ -39,8 +51,12 @@ class Conv3x3(nn.Conv2d):
         version = None if self.training else (self.weight.data_ptr(), self.weight._version)
         if version is None or version != self._version_seen:
             self._filters, self._version_seen = kernels.transform_filters(self.weight), version
-        bias = (self.bias if shift is None else self.bias + shift).expand(len(images), -1)
-        return kernels.Convolution.apply(images, self.weight, self._filters, bias, skip)
+        biases = self._biases(shift, len(images))
+        return kernels.Convolution.apply(images, self.weight, self._filters, biases, skip)
+
+    def _biases(self, shift: Tensor | None, count: int) -> Tensor:
+        assert self.bias is not None
+        return (self.bias if shift is None else self.bias + shift).expand(count, -1)
 
 
 class NormSiLU(nn.GroupNorm):
@@ -51,7 +67,7 @@ class NormSiLU(nn.GroupNorm):
         if modulation is not None:
             scale, shift = modulation.chunk(2, 1)
             weight, bias = weight.addcmul(weight, scale), (bias + shift).addcmul(bias, scale)
-        if kernels := _kernels_for(images, self.num_channels):
+        if kernels := _gpu_kernels_for(images) or _kernels_for(images, self.num_channels):
             weight, bias = weight.expand(len(images), -1), bias.expand(len(images), -1)
             return kernels.NormSiLU.apply(images, self.num_groups, weight, bias, self.eps)
         normal = functional.group_norm(images, self.num_groups, eps=self.eps)

@@ -34,7 +34,8 @@ class Quantiser(nn.Module):
         self.encoder, self.decoder = image_encoder(form, form.latent), image_decoder(form)
 
     def _levels(self, like: Tensor) -> Tensor:
-        return torch.tensor(self.config.levels, device=like.device)[:, None, None]
+        # Filled in place, as a CUDA graph cannot copy from the host.
+        return torch.stack([torch.full((1, 1), n, device=like.device) for n in self.config.levels])
 
     def _coordinates(self, images: Tensor) -> Tensor:
         """Each between 0 and its number of levels."""

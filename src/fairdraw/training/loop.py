@@ -5,18 +5,19 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from fairdraw.errors import UserError
 from fairdraw.training import team
+from fairdraw.training.devices import repeatable
 from fairdraw.training.optimisers import make_optimisers
 from fairdraw.training.plan import Plan
+from fairdraw.training.replay import Replayed
 from fairdraw.training.run import part_of
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,10 @@ class Objective(Protocol):
     All that is random is drawn for the whole step before the batch is cut into micro-batches, and
     the loop divides once, so accumulation cannot change a result.
     """
+
+    @property
+    def replays(self) -> bool:
+        """Whether the loss of batches of one shape can be `Replayed`."""
 
     def __len__(self) -> int: ...
 
@@ -65,6 +70,22 @@ def batch_indices(plan: Plan, step: int, size: int) -> np.ndarray:
     )
 
 
+def _back_propagate(objective: Objective, network: nn.Module, *rows: Any) -> tuple[Tensor, float]:
+    loss, count = objective.loss(network, *rows)
+    loss.backward()
+    return loss.detach(), count
+
+
+def _one_gradient(weights: Sequence[Tensor]) -> Tensor:
+    """A vector of which every weight's gradient is a part, for good."""
+    # Parts start on whole cache lines, as kernels like them.
+    sizes = [-(-each.numel() // 16) * 16 for each in weights]
+    whole = weights[0].new_zeros(sum(sizes))
+    for weight, part in zip(weights, whole.split(sizes), strict=True):
+        weight.grad = part[: weight.numel()].view_as(weight)
+    return whole
+
+
 class Trainer:
     """Trains `network` on its own device, and keeps the `average` of its trainable weights.
 
@@ -79,14 +100,11 @@ class Trainer:
         self.constants: dict[str, np.ndarray] = {}
         self._weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
         self.average = {name: weight.detach().clone() for name, weight in self._weights.items()}
-        self._device = next(network.parameters()).device
-        # Accelerate fixes the precision for the process, and applies it to the GPU only.
-        bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16" if bf16 else "no"
-        self._accelerator = Accelerator(device_placement=False, mixed_precision=precision)
-        # Gradients are added up here, once a step, so processes may take unequal shares of it.
-        self._network = self._accelerator.prepare_model(network.train(), evaluation_mode=True)
+        self._gradient = _one_gradient([*self._weights.values()])
+        work = partial(_back_propagate, objective, network.train())
+        self._back_propagate = Replayed(work) if objective.replays else work
         self._optimisers, self._team = make_optimisers(network, plan), team.current()
+        self._ahead: dict[int, tuple[list[Any], int]] = {}
 
     @property
     def step(self) -> int:
@@ -109,70 +127,63 @@ class Trainer:
             yield Update(self.step, self.seconds, self.losses[-1], done)
 
     def _take_step(self) -> float:
-        weights = list(self._weights.values())
-        loss = self._accumulate_gradients()
-        norm = self._accelerator.clip_grad_norm_(weights, 1.0)
-        if not math.isfinite(loss + float(norm)):
+        total, count = self._accumulate_gradients()
+        norm = torch.linalg.vector_norm(self._gradient)
+        if self.plan.share_done(self.step + 1, self.seconds) < 1:  # while a GPU is at work
+            self._ahead = {self.step + 1: self._draw(self.step + 1)}
+        loss, length = total.item() / count, norm.item() / count
+        if not math.isfinite(loss + length):
             log.warning("Step %d was skipped: its loss or gradient was not finite.", self.step + 1)
             return math.nan
-        factor = self.plan.rate_factor(self.step, self.seconds)
-        for optimiser in self._optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = optimiser.defaults["lr"] * factor
-            optimiser.step()
+        self._gradient /= count * max(1, length)
         with torch.no_grad():
+            for optimiser in self._optimisers:
+                optimiser.step(self.plan.rate_factor(self.step, self.seconds))
             share = self.plan.averaging_weight(self.step + 1)
-            torch._foreach_lerp_(list(self.average.values()), weights, share)  # type: ignore[arg-type]
+            torch._foreach_lerp_([*self.average.values()], [*self._weights.values()], share)
         return loss
 
-    def _accumulate_gradients(self) -> float:
-        plan, device = self.plan, self._device
-        seeds = np.random.SeedSequence([plan.seed, _STEP_STREAM, self.step]).generate_state(2)
-        indices = batch_indices(plan, self.step, len(self.objective))
+    def _draw(self, step: int) -> tuple[list[Any], int]:
+        """This process's share of a step's batch, and its seed for dropout."""
+        seeds = np.random.SeedSequence([self.plan.seed, _STEP_STREAM, step]).generate_state(2)
+        indices, helpers = batch_indices(self.plan, step, len(self.objective)), self._team
         batch = self.objective.batch(indices, torch.Generator().manual_seed(int(seeds[0])))
-        batch = [part[self._team.rank :: self._team.size] for part in batch]
-        self._network.zero_grad()
-        total, count = torch.zeros((), device=device), 0.0
-        # Dropout draws from the global generators, which the caller gets back untouched.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(int(seeds[1]) + self._team.rank)
-            for start in range(0, len(batch[0]), plan.micro_batch_size):
-                rows = (part[start : start + plan.micro_batch_size] for part in batch)
-                moved = (part.to(device) if isinstance(part, Tensor) else part for part in rows)
-                loss, counted = self.objective.loss(self._network, *moved)
-                self._accelerator.backward(loss)
-                total, count = total + loss.detach(), count + counted
-        if self._team.size > 1:
-            for weight in self._weights.values():
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            self._team.add_up([total, *(weight.grad for weight in self._weights.values())])
-            count = sum(self._team.gather(count))
-        count = count or 1
-        gradients = [each.grad for each in self._weights.values() if each.grad is not None]
-        torch._foreach_div_(gradients, count)
-        return total.item() / count
+        return [part[helpers.rank :: helpers.size] for part in batch], int(seeds[1]) + helpers.rank
 
-    def state(self) -> dict[str, np.ndarray]:
-        """The weights, their average, the optimisers' state, each step's loss and the time."""
+    def _accumulate_gradients(self) -> tuple[Tensor, float]:
+        """The summed loss, and what to divide it and the gradient by."""
+        batch, seed = self._ahead.get(self.step) or self._draw(self.step)
+        device, size = self._gradient.zero_().device, self.plan.micro_batch_size
+        total, count = torch.zeros((), device=device), 0.0
+        with repeatable(device, seed):
+            for start in range(0, len(batch[0]), size):
+                rows = (part[start : start + size] for part in batch)
+                moved = (part.to(device) if isinstance(part, Tensor) else part for part in rows)
+                loss, counted = self._back_propagate(*moved)
+                total, count = total + loss, count + counted
+        # Gradients are added up once a step, so processes may take unequal shares of it.
+        self._team.add_up(total, self._gradient)
+        return total, sum(self._team.gather(count)) or 1
+
+    def _tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {f"weights/{n}": w for n, w in self._weights.items()}
         tensors |= {f"average/{name}": weight for name, weight in self.average.items()}
         for index, optimiser in enumerate(self._optimisers):
-            for place, entries in optimiser.state_dict()["state"].items():
-                tensors |= {f"optimiser/{index}/{place}/{k}": v for k, v in entries.items()}
-        arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+            for key, own in optimiser.state.items():
+                tensors |= {f"optimiser/{index}/{place}/{key}": x for place, x in enumerate(own)}
+        return tensors
+
+    def state(self) -> dict[str, np.ndarray]:
+        """The weights, their average, the optimisers' state, each step's loss and the time."""
+        arrays = {name: tensor.numpy(force=True) for name, tensor in self._tensors().items()}
         arrays |= {f"constants/{name}": array for name, array in self.constants.items()}
         return arrays | {"losses": np.array(self.losses), "seconds": np.array(self.seconds)}
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """An optimiser's state may be left out where it is still zero."""
         self.losses, self.seconds = state["losses"].tolist(), float(state["seconds"])
         self.constants = part_of(state, "constants")
-        for name, weight in self._weights.items():
-            weight.copy_(torch.tensor(state[f"weights/{name}"]))
-            self.average[name].copy_(torch.tensor(state[f"average/{name}"]))
-        for index, optimiser in enumerate(self._optimisers):
-            entries: dict[int, dict[str, Tensor]] = {}
-            for name, array in part_of(state, f"optimiser/{index}").items():
-                place, key = name.split("/")
-                entries.setdefault(int(place), {})[key] = torch.tensor(array)
-            optimiser.load_state_dict({**optimiser.state_dict(), "state": entries})
+        for name, tensor in self._tensors().items():
+            if name in state or not name.startswith("optimiser/"):
+                tensor.copy_(torch.tensor(state[name]))

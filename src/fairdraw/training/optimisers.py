@@ -1,17 +1,24 @@
-"""Muon for hidden weight matrices, and AdamW for all else."""
+"""Muon for hidden weight matrices, and AdamW for all else.
+
+They are no `torch.optim.Optimizer`s, which import PyTorch's compiler: a second and 150 MB.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from fairdraw.training.plan import Plan
+from fairdraw.training.replay import Replayed
 
 _SMALLEST_MATRIX_SIDE = 32
 # Beside Muon, the other parameters learn at this share of the plan's rate.
 _ADAMW_SHARE = 0.3
+_MOMENTUM = 0.9
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -34,37 +41,49 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return product @ matrices
 
 
-class Muon(torch.optim.Optimizer):
+def _muon_step(weights: Sequence[Any], momenta: Sequence[Any], rate: Tensor) -> None:
+    torch._foreach_lerp_(momenta, gradients := [each.grad for each in weights], 1 - _MOMENTUM)  # type: ignore[call-overload]
+    by_shape = defaultdict(list)
+    for pair in zip(weights, torch._foreach_lerp(gradients, momenta, _MOMENTUM), strict=True):  # type: ignore[call-overload]
+        by_shape[pair[0].flatten(1).shape].append(pair)
+    for (rows, columns), pairs in by_shape.items():
+        updates = orthogonalise(torch.stack([direction.flatten(1) for _, direction in pairs]))
+        updates = (updates * (rate * max(1, rows / columns) ** 0.5)).contiguous()
+        torch._foreach_sub_([weight.view(rows, columns) for weight, _ in pairs], updates.unbind())
+
+
+class Muon:
     """Orthogonalised Nesterov momentum (Jordan et al., 2024).
 
     Unlike `torch.optim.Muon`, it takes convolution filters, and does equal shapes in one batch.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
-        super().__init__(parameters, {"lr": lr, "momentum": momentum})
+    def __init__(self, weights: Sequence[Tensor], rate: float) -> None:
+        self.state = {"momentum": [torch.zeros_like(each) for each in weights]}
+        self._rate = weights[0].new_tensor(rate)
+        self._step = Replayed(partial(_muon_step, weights, self.state["momentum"]))
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                state = self.state[weight]
-                if not state:
-                    state["momentum"] = torch.zeros_like(weight)
-                state["momentum"].lerp_(weight.grad, 1 - group["momentum"])
-                direction = weight.grad.lerp(state["momentum"], group["momentum"]).flatten(1)
-                by_shape[direction.shape].append((weight, direction))
-            for (rows, columns), pairs in by_shape.items():
-                updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
-                rate = group["lr"] * max(1, rows / columns) ** 0.5
-                for (weight, _), update in zip(pairs, updates, strict=True):
-                    weight.sub_(update.reshape_as(weight), alpha=rate)
+    def step(self, factor: float) -> None:
+        self._step(factor * self._rate)
 
 
-def make_optimisers(network: nn.Module, plan: Plan) -> list[torch.optim.Optimizer]:
-    """Optimisers that together cover the trainable parameters."""
+class AdamW:
+    def __init__(self, weights: list[Any], rate: float) -> None:
+        self._weights, self._rate = weights, rate
+        self.state = {x: [*map(torch.zeros_like, weights)] for x in ("exp_avg", "exp_avg_sq")}
+        self.state["step"] = [each.new_zeros(()) for each in weights]
+
+    def step(self, factor: float) -> None:
+        means, squares, steps = self.state.values()
+        adamw(
+            self._weights, [each.grad for each in self._weights], means, squares, [], steps,
+            lr=factor * self._rate, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, fused=True,
+            amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+
+def make_optimisers(network: nn.Module, plan: Plan) -> list[AdamW | Muon]:
+    """Optimisers that together cover the trainable parameters, whose gradients must stay put."""
     trainable = [each for each in network.parameters() if each.requires_grad]
     tables = {id(each.weight) for each in network.modules() if isinstance(each, nn.Embedding)}
     matrices, others = [], []
@@ -75,5 +94,4 @@ def make_optimisers(network: nn.Module, plan: Plan) -> list[torch.optim.Optimize
         else:
             others.append(weight)
     rate = plan.learning_rate * (_ADAMW_SHARE if plan.optimiser == "muon" else 1)
-    adamw = torch.optim.AdamW(others, rate, betas=(0.9, 0.99), weight_decay=0, fused=True)
-    return [adamw, Muon(matrices, plan.learning_rate)] if matrices else [adamw]
+    return [AdamW(others, rate), *([Muon(matrices, plan.learning_rate)] if matrices else [])]

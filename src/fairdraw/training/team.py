@@ -49,14 +49,12 @@ class Team:
             for done in self.gather([work(job) for job in jobs[start : start + 1]]):
                 yield from done
 
-    def add_up(self, tensors: Sequence[Any]) -> None:
+    def add_up(self, *tensors: Any) -> None:
         """Replace each tensor by its sum over the processes."""
-        if self.size > 1:
-            import torch
+        for tensor in tensors if self.size > 1 else ():
+            from torch import distributed
 
-            torch.distributed.all_reduce(flat := torch.cat([each.flatten() for each in tensors]))
-            for tensor, part in zip(tensors, flat.split([x.numel() for x in tensors]), strict=True):
-                tensor.copy_(part.view_as(tensor))
+            distributed.all_reduce(tensor)
 
 
 _ALONE = Team()

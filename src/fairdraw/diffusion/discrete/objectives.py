@@ -29,6 +29,7 @@ _LENGTH_WEIGHT = 0.5
 class OnTokens:
     model: TokenModel
     examples: Examples
+    replays = False
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -113,6 +114,7 @@ class Tokenizing:
 
     codec: Pixels
     data: Dataset
+    replays = True
 
     def __len__(self) -> int:
         return len(self.data.examples)

@@ -3,7 +3,6 @@
 import mmap
 import threading
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -20,7 +19,14 @@ from fairdraw.language.cpu.layout import (
 from fairdraw.language.cpu.packing import pack
 from fairdraw.language.cpu.products import PANEL
 from fairdraw.language.cpu.teamwork import THREADS, new_board, run_together
-from fairdraw.language.interface import Cache, Extension, LanguageModel, Logits, flatten
+from fairdraw.language.interface import (
+    Cache,
+    Extension,
+    LanguageModel,
+    Logits,
+    flatten,
+    tile_starts,
+)
 from fairdraw.language.llama_weights import LlamaWeights
 
 # Passes take turns: each uses every core, and one network's passes share their activations.
@@ -59,16 +65,12 @@ class CpuLlama(LanguageModel):
     def _run_pass(self, parts: Sequence[Extension]) -> Logits:
         tokens, positions, owners, wanted = flatten(parts)
         addresses = [part.cache.state.ctypes.data for part in parts]
-        tiles = [0]
-        for row, (before, owner) in enumerate(pairwise(owners), 1):
-            if owner != before or row - tiles[-1] == QUERY_TILE:
-                tiles.append(row)
         rows = Rows(
             tokens=np.array(tokens, np.int64),
             positions=np.array(positions, np.int64),
             caches=np.array([addresses[owner] for owner in owners], np.int64),
             turns=self._llama.turns(positions),
-            tiles=np.array([*tiles, len(tokens)], np.int64),
+            tiles=np.array(tile_starts(owners, QUERY_TILE), np.int64),
             wanted=np.array(wanted, np.int64),
         )
         logits = np.empty((len(wanted), round_up(self.vocabulary, PANEL)), np.float32)

@@ -1,1 +1,1 @@
-"""Networks that run through transformers: on a GPU, or where the CPU fast path does not reach."""
+"""Networks that run through transformers: where the fast paths do not reach."""

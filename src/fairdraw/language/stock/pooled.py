@@ -5,7 +5,7 @@ shape or address changes from pass to pass, CUDA can replay a pass as a graph.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -16,6 +16,7 @@ from transformers.cache_utils import DynamicCache
 from fairdraw.language.interface import Cache, Extension, LanguageModel, Logits, flatten
 from fairdraw.language.llama import FAMILY
 from fairdraw.language.stock.loading import cache_argument, describe
+from fairdraw.training.replay import Replayed
 
 POOLED = (*FAMILY, "gpt2", "gpt_neox")
 _MOST_GRAPH_ROWS = 64
@@ -58,25 +59,6 @@ class _Pool(DynamicCache):  # type: ignore[misc]
         return [store.index_copy_(2, self.written, new)[:, :, self.visible] for store, new in pairs]
 
 
-def capture(run: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """Record `run` as a CUDA graph, after running it on a side stream as PyTorch asks."""
-    with torch.cuda.device(device):
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(2):
-                run()
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
-            result = run()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return replay
-
-
 class PooledModel(LanguageModel):
     def __init__(self, module: Any, device: torch.device, graphs: bool) -> None:
         self._module, self._device, self._use_graphs = module, device, graphs
@@ -84,7 +66,7 @@ class PooledModel(LanguageModel):
         self._pool = _Pool()
         self._options = {str(cache_argument(module)): self._pool, "use_cache": True}
         self._open: WeakSet[Cache] = WeakSet()
-        self._graphs: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+        self._replayed = Replayed(self._forward)
         self._turn = threading.Lock()
 
     def open(self, capacity: int) -> Cache:
@@ -95,7 +77,7 @@ class PooledModel(LanguageModel):
                 if first + capacity > other.state:
                     first = other.state + other.capacity
             if first + capacity > self._pool.slots:
-                self._graphs.clear()
+                self._replayed = Replayed(self._forward)
                 self._pool.grow(-(-(first + capacity) // 512) * 512)
             self._open.add(cache := Cache(capacity, first))
             return cache
@@ -110,7 +92,9 @@ class PooledModel(LanguageModel):
         rows = torch.tensor([tokens, positions, [parts[owner].cache.state for owner in owners]])
         with self._turn, torch.inference_mode():
             if self._use_graphs and len(tokens) <= _MOST_GRAPH_ROWS:
-                return self._replay(rows)[wanted].numpy(force=True)
+                spare = (1 << (len(tokens) - 1).bit_length()) - len(tokens)
+                padded = torch.nn.functional.pad(rows, (0, spare), value=_SPARE_SLOT)
+                return self._replayed(padded.to(self._device))[wanted].numpy(force=True)
             spans = [
                 slice(part.cache.state, part.cache.state + part.cache.length + len(part.tokens))
                 for part in parts
@@ -120,7 +104,9 @@ class PooledModel(LanguageModel):
             keep = torch.tensor(wanted, dtype=torch.int64, device=self._device)
             return self._forward(rows.to(self._device), visible, keep).numpy(force=True)
 
-    def _forward(self, rows: Tensor, visible: Tensor | slice, keep: Tensor | int) -> Tensor:
+    def _forward(
+        self, rows: Tensor, visible: Tensor | slice = slice(None), keep: Tensor | int = 0
+    ) -> Tensor:
         """`rows` holds each token's id, position and first slot. `keep` is 0 for all logits."""
         tokens, positions, firsts = rows
         self._pool.written, self._pool.visible = firsts + positions, visible
@@ -134,13 +120,3 @@ class PooledModel(LanguageModel):
             logits_to_keep=keep,
             **self._options,
         ).logits[0]
-
-    def _replay(self, rows: Tensor) -> Tensor:
-        size = 1 << (rows.shape[1] - 1).bit_length()
-        padded = torch.nn.functional.pad(rows, (0, size - rows.shape[1]), value=_SPARE_SLOT)
-        if size not in self._graphs:
-            inputs = padded.to(self._device)
-            run = capture(lambda: self._forward(inputs, slice(None), 0), self._device)
-            self._graphs[size] = inputs, run
-        self._graphs[size][0].copy_(padded)
-        return self._graphs[size][1]()

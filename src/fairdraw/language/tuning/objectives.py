@@ -32,6 +32,7 @@ class TextObjective(ABC):
 
     examples: Sequence[Example]
     pass_rows: int
+    replays = False
 
     def __len__(self) -> int:
         return len(self.examples)

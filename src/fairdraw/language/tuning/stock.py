@@ -39,9 +39,13 @@ class StockScorer(Scorer):
         self.shapes = adaptable(self.module)
         head = self.module.get_output_embeddings()
         self.head = next((name for name, x in self.module.named_modules() if x is head), "")
-        self.pass_rows = 512 if device.type == "cpu" else 2048
+        self.pass_rows, self._logits_at_once = 512, LOGITS_AT_ONCE
         # All layers are computed again or none, so that is put off longer.
         self.room = 10 * KEPT_SHARE * sum(each.nbytes for each in self.module.parameters())
+        if device.type == "cuda":  # where a pass costs mostly Python's time, whatever its size
+            free = torch.cuda.mem_get_info(device)[0]
+            self.pass_rows, self.room = 4096 if free > 2**34 else 2048, free / 2
+            self._logits_at_once = min(16 * LOGITS_AT_ONCE, free // 256)
         self._config = config = self.module.config.get_text_config()
         limits = [getattr(config, name, None) for name in _LIMITS]
         limits.append((getattr(config, "rope_parameters", None) or {}).get(_ROTARY_LIMIT))
@@ -67,7 +71,7 @@ class StockScorer(Scorer):
             if not self._plain_head:
                 return _scores(self._run(self.module, tree).logits[0, sources], targets)
             states = self._run(self.module.base_model, tree)[0][0, sources]
-        rows = max(64, LOGITS_AT_ONCE // self._config.vocab_size)
+        rows = max(64, self._logits_at_once // self._config.vocab_size)
         chunks = zip(states.split(rows), targets.split(rows), strict=True)
         return torch.cat([checkpoint(self._head, *each, use_reentrant=False) for each in chunks])
 

@@ -11,8 +11,9 @@ from torch.autograd.function import once_differentiable
 
 from fairdraw.language.llama import UnsupportedError
 from fairdraw.language.llama_weights import LlamaWeights
+from fairdraw.language.matrices import read_matrix
 from fairdraw.language.tuning.cpu import attention, rows
-from fairdraw.language.tuning.cpu.projections import Projection, multiply, read_matrix
+from fairdraw.language.tuning.cpu.projections import Projection, multiply
 from fairdraw.language.tuning.scorer import KEPT_SHARE, LOGITS_AT_ONCE, Scorer
 from fairdraw.language.tuning.trees import Indices, Tree
 from fairdraw.nets.cpu.process import match_threads

@@ -8,27 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fairdraw.language.llama_weights import LlamaWeights, Stack
+from fairdraw.language.matrices import read_matrix
 from fairdraw.nets.products import multiply_floats
 
-TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # So many weights are widened at a time, and stay in the cache until they are used.
 _WIDENED_AT_ONCE = 1 << 21
-_ROWS_READ_AT_ONCE = 4096
-
-
-def read_matrix(
-    stored: LlamaWeights, stack: Stack, dtype: torch.dtype, multiple: int = 1
-) -> Tensor:
-    """The stack as one matrix no wider than `dtype`, with zero rows up to a multiple."""
-    parts, height = stored.matrices(stack), sum(stack.heights.values())
-    if dtype == torch.float32 and len(stored.types) == 1:
-        dtype = TYPES[parts[0].dtype]
-    matrix, top = torch.zeros(height + -height % multiple, stack.depth, dtype=dtype), 0
-    for part in parts:
-        for start in range(0, part.shape[0], _ROWS_READ_AT_ONCE):
-            rows = torch.from_numpy(part.read(start, start + _ROWS_READ_AT_ONCE))
-            matrix[top : (top := top + len(rows))] = rows.view(TYPES[part.dtype])
-    return matrix
 
 
 def multiply(inputs: Tensor, matrix: Tensor) -> Tensor:
