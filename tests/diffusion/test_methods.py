@@ -65,7 +65,7 @@ def test_a_method_recovers_both_peaks_and_their_density(tmp_path_factory, option
 
 def test_the_bound_trains_the_variance_and_not_the_mean(tmp_path):
     train(PEAKS, tmp_path, steps=1, network="tiny", recipe="improved")
-    objective = Denoising(model := load_model(tmp_path), Dataset(PEAKS[:, None]))
+    objective = Denoising(model := load_model(tmp_path, device="cpu"), Dataset(PEAKS[:, None]))
     batch = objective.batch(np.arange(0, 20_000, 100), torch.Generator().manual_seed(0))
 
     def gradient():
@@ -83,7 +83,7 @@ def test_a_learned_variance_is_drawn_as_diffusers_draws_it(checkpoint):
 
     options = {"variance_type": "learned_range", "timestep_spacing": "trailing"}
     folder, pipeline = checkpoint({"out_channels": 6}, **options)
-    sampler, scheduler = choose_sampler(load_model(folder), "ddpm", steps=10), pipeline.scheduler
+    sampler, scheduler = choose_sampler(load_model(folder, device="cpu"), "ddpm", steps=10), pipeline.scheduler
     scheduler.set_timesteps(10)
     state, noise = (
         torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(n)) for n in (0, 1)

@@ -90,7 +90,7 @@ def test_training_lowers_the_loss_on_the_same_batch(vocoder, hums):
     batch = objective.batch(np.arange(200), torch.Generator().manual_seed(0))
 
     def losses(network):
-        rows = ([part[row : row + 1] for part in batch] for row in range(200))
+        rows = ([part[row : row + 1].to(vocoder.device) for part in batch] for row in range(200))
         return np.array([objective.loss(network, *row)[0].item() for row in rows])
 
     gains = losses(lambda sound, *_: 0 * sound) - losses(vocoder.network)

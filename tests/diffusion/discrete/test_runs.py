@@ -116,7 +116,7 @@ def test_mask_predict_finds_lengths_and_tokens(pairs_run, tmp_path):
 
 
 def test_padding_changes_no_logit(pairs_run):
-    network = load_model(pairs_run).network
+    network = load_model(pairs_run, device="cpu").network
 
     def logits(sources, lengths):
         lengths = torch.tensor(lengths)
@@ -228,7 +228,7 @@ def test_a_masked_language_model_is_the_start_and_keeps_its_logits(kind, tmp_pat
     run = train(
         text, tmp_path / "run", init=tmp_path / "hub", steps=1, length=8, learning_rate=1e-9
     ).run
-    model = load_model(run)
+    model = load_model(run, device="cpu")
     assert 4 not in model.text.symbols.encode([text.text]).tokens  # typed, it is text
     wanted = theirs(**tokenizer("a [MASK] a [MASK]", return_tensors="pt")).logits[0, [2, 4]]
     torch.testing.assert_close(model.network(torch.tensor([[7, MASK, 7, MASK]]), None), wanted)
