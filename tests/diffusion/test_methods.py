@@ -83,7 +83,10 @@ def test_a_learned_variance_is_drawn_as_diffusers_draws_it(checkpoint):
 
     options = {"variance_type": "learned_range", "timestep_spacing": "trailing"}
     folder, pipeline = checkpoint({"out_channels": 6}, **options)
-    sampler, scheduler = choose_sampler(load_model(folder, device="cpu"), "ddpm", steps=10), pipeline.scheduler
+    sampler, scheduler = (
+        choose_sampler(load_model(folder, device="cpu"), "ddpm", steps=10),
+        pipeline.scheduler,
+    )
     scheduler.set_timesteps(10)
     state, noise = (
         torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(n)) for n in (0, 1)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fairdraw.language import BusyError, Engine, generate, load_model
+from fairdraw.language import BusyError, Engine, generate, generate_many, load_model
 from fairdraw.language.interface import Cache
 from fairdraw.language.memory import Memory, Reading
 
@@ -106,3 +106,18 @@ def test_a_full_queue_refuses_until_a_job_is_cancelled(llama):
         _, wait = ask(engine, ["c"], **FIXED)
         go.set()
         assert wait()[0].prompt == "c"
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma"])
+def test_a_start_that_prompts_share_is_read_once_and_changes_no_text(kind, text_checkpoint):
+    folder, read = text_checkpoint(kind, head_dim=34), []
+    plain = load_model(folder, draft=text_checkpoint(num_hidden_layers=1))
+    model = watched(plain, lambda parts: read.extend(x for part in parts for x in part.tokens))
+    start = "The quick brown fox 1234567890. " * 8
+    prompts = [start + "And then?", start + "And then?", start[:100] + "No.", start[:100] + "Yes."]
+    with Engine(model, cache_tokens=0) as engine:
+        together = ask(engine, prompts, **FIXED)[1]()
+    apart = generate_many(plain, prompts, batch_size=1, **FIXED)
+    assert [each.token_ids for each in together] == [each.token_ids for each in apart]
+    passed = sum(each.drafted + each.target_passes for each in together)
+    assert len(read) - passed < together[0].prompt_tokens + 10

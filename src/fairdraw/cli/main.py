@@ -81,3 +81,8 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         wrong_path = PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError
         sys.exit(2 if isinstance(error, UserError | wrong_path) else 1)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which may not be imported
+            raise
+        remedy = "Choose a smaller model or --batch-size, free the GPU, or pass --device cpu."
+        sys.exit(f"Error: The GPU ran out of memory. {remedy}")

@@ -93,7 +93,7 @@ def _trainer(
     device: torch.device,
 ) -> tuple[Model, Dataset, Trainer]:
     plan, chosen = Plan(**description["plan"]), description["choices"]
-    torch.manual_seed(plan.seed)
+    torch.default_generator.manual_seed(plan.seed)
     model = Model.from_description(description)
     adapting.load_constants(model.network, state)
     if chosen.get("rank"):

@@ -3,9 +3,11 @@
 import sys
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
+from fairdraw.files.names import shared_start
 from fairdraw.language.drafting import Drafter, Drafts, Planner
 from fairdraw.language.interface import Extension, LanguageModel, Logits
 from fairdraw.language.laws import Sampling
@@ -13,6 +15,9 @@ from fairdraw.language.memory import Memory, Reading
 from fairdraw.language.request import Request
 from fairdraw.language.text import TextStream
 from fairdraw.language.verification import RULES
+
+# Fewer tokens of a prompt are sooner read than copied from another text.
+_FEWEST_COPIED = 12
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Decoding:
         known: Reading | None = None,
     ) -> None:
         self.request, self._text, self._rng = request, text, rng
-        self._tokens = list(request.prompt)
+        self._target, self._tokens = target, list(request.prompt)
         if known:
             self._cache = target.copy(known.target, len(known.tokens), request.capacity)
         else:
@@ -66,6 +71,23 @@ class Decoding:
     def unread(self) -> int:
         """Of the prompt, all but the last token, which goes with the first drafts."""
         return len(self._tokens) - 1 - self._cache.length
+
+    def shared_with(self, other: "Decoding") -> int:
+        """How far the prompts agree, if copying that far is better than reading."""
+        length = shared_start([self.request.prompt[:-1], other.request.prompt[:-1]])
+        return length if length >= self._cache.length + _FEWEST_COPIED else 0
+
+    def copy_start(self, other: "Decoding", length: int, most: int) -> int:
+        """Have `other` read up to `most` tokens towards `length`, and take over what it has.
+
+        Returns the tokens that were read.
+        """
+        part = other.prompt_to_read(max(0, min(most, length - other._cache.length)))
+        self._target.extend([part])
+        if other._cache.length >= length:
+            self._cache = self._target.copy(other._cache, length, self.request.capacity)
+            self.drafter.copy_start(other.drafter, length)
+        return len(part.tokens)
 
     def prompt_to_read(self, most: int) -> Extension:
         return Extension(self._cache, self._tokens[self._cache.length : -1][:most], 0)
@@ -143,6 +165,10 @@ class Batch:
 
     def _read_prompts(self, fresh: list[Decoding]) -> None:
         parts, room = [], self._reading
+        # Choices for one prompt, and rows with one system message, come one after another.
+        for before, each in pairwise(self.running) if self._target.rewinds else ():
+            if not each.rounds and (length := each.shared_with(before)):
+                room -= each.copy_start(before, length, room)
         for each in fresh:
             parts.append(each.prompt_to_read(room))
             room -= len(parts[-1].tokens)

@@ -109,6 +109,12 @@ class Drafter:
     def prompt_to_read(self) -> list[Extension]:
         return [self._unread(self.cache, len(self._text) - 1, 0)] if self.cache else []
 
+    def copy_start(self, other: "Drafter", length: int) -> None:
+        """Of two prompts that agree for `length` tokens, have only the other's read."""
+        if self._model and self.cache and other.cache and self.cache.length < length:
+            self._model.extend([other._unread(other.cache, length, 0)])
+            self.cache = self._model.copy(other.cache, length, self.cache.capacity)
+
     def _unread(self, cache: Cache, end: int, outputs: int) -> Extension:
         assert self._model
         # The target may be padded to more ids than the draft has. Any stand-in will do.

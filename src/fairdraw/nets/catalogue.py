@@ -49,7 +49,8 @@ def start_at_zero(network: nn.Module) -> nn.Module:
         if name.endswith(_LAST_LAYERS):
             for parameter in layer.parameters():
                 nn.init.zeros_(parameter)
-        elif isinstance(layer, TimeEmbedding):
+        # Arithmetic on the meta device would import PyTorch's compiler.
+        elif isinstance(layer, TimeEmbedding) and not layer.linear_1.weight.is_meta:
             _ignore_fast_waves(layer.linear_1.weight)
     return network
 

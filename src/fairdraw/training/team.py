@@ -88,13 +88,15 @@ def joined() -> Iterator[Team]:
     import torch
     from torch import distributed
 
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if gpus := torch.cuda.device_count():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
     if starts := not distributed.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        # NCCL refuses processes that share a GPU.
+        has_own = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        backend = "cpu:gloo,cuda:nccl" if has_own and distributed.is_nccl_available() else "gloo"
         distributed.init_process_group(backend, timeout=_PATIENCE)
     with _working_as(Team(distributed.get_rank(), distributed.get_world_size())) as team:
         yield team
     if starts:
-        distributed.barrier()
+        team.gather(None)
         distributed.destroy_process_group()

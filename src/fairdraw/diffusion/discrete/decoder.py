@@ -56,6 +56,9 @@ class Decoder:
         require_between("--clamp", clamp, 0, 1)
         if clamp is not None and not embeds:
             raise UserError("--clamp belongs to --method embedding. Leave it out.")
+        clamp = _CLAMP if clamp is None else clamp
+        if embeds and model.kind == "text" and clamp == 1 and temperature not in (None, 0, 1):
+            raise UserError("--temperature does nothing at a clamped step. Add a --clamp below 1.")
         usual_name, usual_steps, usual_temperature = _DEFAULTS[model.method, model.kind]
         return cls(
             model,
@@ -63,7 +66,7 @@ class Decoder:
             steps or usual_steps or model.codec.length,
             usual_temperature if temperature is None else temperature,
             model.guidance_scale(guidance),
-            _CLAMP if clamp is None else clamp,
+            clamp,
         )
 
     def read(self, lengths: Tensor, condition: Tensor) -> Context:

@@ -11,7 +11,7 @@ import torch
 from fairdraw.diffusion import recipes
 from fairdraw.diffusion.codecs import Pixels, describe_codec
 from fairdraw.diffusion.discrete.examples import TokenData
-from fairdraw.diffusion.discrete.model import MAX_LENGTH, TokenModel
+from fairdraw.diffusion.discrete.model import MAX_LENGTH, TextTokens, TokenModel
 from fairdraw.diffusion.planning import DEFAULT_MINUTES, loop_seconds
 from fairdraw.errors import UserError
 from fairdraw.files.datasets import Dataset
@@ -45,17 +45,21 @@ class _Form:
     span: float
 
 
-def _of_corpus(data: Corpus, choices: Mapping[str, Any]) -> _Form:
-    symbols = fit_symbols([data.text], choices.get("vocabulary", "characters"))
-    length, start = choices.get("length", WINDOW), data.text[:100_000]
+def _of_corpus(data: Corpus, choices: Mapping[str, Any], init: TextTokens | None) -> _Form:
+    vocabulary, start = choices.get("vocabulary", "characters"), data.text[:100_000]
+    symbols = init.symbols if init else fit_symbols([data.text], vocabulary)
+    length = init.length if init else choices.get("length", WINDOW)
     tokens = len(symbols.encode([start]).tokens) * len(data.text) // len(start)
     codec = {"symbols": describe_symbols(symbols), "length": length, "sources": None}
     return _Form(codec, TransformerConfig(len(symbols), [length], 0, 0), tokens // length, length)
 
 
-def _of_pairs(data: Pairs, choices: Mapping[str, Any]) -> _Form:
+def _of_pairs(data: Pairs, choices: Mapping[str, Any], init: TextTokens | None) -> _Form:
     sides, limit = (data.sources, data.targets), choices.get("length", _LONGEST_PAIR)
-    both = [fit_symbols(x, choices.get("vocabulary") or usual_vocabulary(x)) for x in sides]
+    if init and init.sources:
+        both = [init.sources, init.symbols]
+    else:
+        both = [fit_symbols(x, choices.get("vocabulary") or usual_vocabulary(x)) for x in sides]
     lengths = np.array([own.encode(x).lengths for own, x in zip(both, sides, strict=True)])
     # With room for somewhat longer ones than training has.
     source, target = np.minimum(lengths.max(1) * 5 // 4, limit).tolist()
@@ -87,10 +91,13 @@ def _of_images(data: Dataset, choices: Mapping[str, Any], device: torch.device) 
     return _Form(codec, config, len(data.examples), math.prod(grid))
 
 
-def _form_of(data: TokenData, choices: Mapping[str, Any], device: torch.device) -> _Form:
+def _form_of(
+    data: TokenData, choices: Mapping[str, Any], init: TokenModel | None, device: torch.device
+) -> _Form:
     if isinstance(data, Dataset):
         return _of_images(data, choices, device)
-    return _of_corpus(data, choices) if isinstance(data, Corpus) else _of_pairs(data, choices)
+    options = choices, init.text if init else None
+    return _of_corpus(data, *options) if isinstance(data, Corpus) else _of_pairs(data, *options)
 
 
 def _describe_network(kind: str, config: TransformerConfig, size: str) -> dict[str, Any]:
@@ -111,7 +118,10 @@ def _choose_size(form: _Form, device: torch.device, plan: Plan) -> str:
     if plan.seconds is None:
         return "small" if device.type == "cpu" else "medium"
     rows = _batch_sizes(WINDOW, device)[1]
-    tokens, lengths = torch.full((rows, WINDOW), MASK, device=device), torch.full([rows], WINDOW)
+    tokens, lengths = (
+        torch.full((rows, WINDOW), MASK, device=device),
+        torch.full([rows], WINDOW, device=device),
+    )
     plain, chosen = TransformerConfig(form.config.vocabulary, [WINDOW], 0, 0), "tiny"
     seen = (
         min(plan.batch_size * (plan.steps or math.inf), _USEFUL_EPOCHS * form.examples) * form.span
@@ -147,7 +157,7 @@ def describe_run(
     steps: int | None,
 ) -> dict[str, Any]:
     choices: dict[str, Any] = {"seed": 0, **given}
-    form = _form_of(data, choices | ({"length": init.codec.length} if init else {}), device)
+    form = _form_of(data, choices, init, device)
     batch, part = _batch_sizes(form.span, device)
     batch = given.get("batch_size", max(4, batch // 4) if init else batch)
     if not (minutes or steps):

@@ -107,7 +107,7 @@ def fit(
     """Train an image tokenizer, if that is still to do, and then the model."""
     description, data, state = prepared
     plan = Plan(**description["plan"])
-    torch.manual_seed(plan.seed)
+    torch.default_generator.manual_seed(plan.seed)
     model = TokenModel.from_description(description)
     adapting.load_constants(model.network.to(device), state)
     announce(description, model, _summary(model, data))
