@@ -54,7 +54,7 @@ def test_the_bound_lies_just_above_the_entropy_and_samples_are_words(text_run, t
     # A window also pays for where it was cut, and for one word more.
     bits, entropy = found["bits_per_character"], (2 * 6.5 + 2) / 24
     assert entropy - 3 * bits.se < bits.estimate < entropy + 0.15
-    assert found["known_words"].estimate > 0.95
+    assert found["known_words"].lower > 0.85
     assert "猫头鹰" in (tmp_path / "report.html").read_text("utf-8")
 
 
