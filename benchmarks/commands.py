@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from processes import run
+from processes import measure, run
 from verdicts import verdict
 
 from fairdraw.files.hub import text_model_folder, weight_files
@@ -38,9 +38,28 @@ for count in (100_000, 1_000_000):
 """
 
 
+# A command is a thin shell over its function. This times it once all that it imports is there.
+IN_A_PROGRAM = """
+import contextlib, importlib, io, sys, time
+for name in sys.argv[1].split():
+    importlib.import_module(name)
+from fairdraw.cli.main import app
+started = time.perf_counter()
+with contextlib.redirect_stdout(io.StringIO()):
+    app(sys.argv[2:], standalone_mode=False)
+print(time.perf_counter() - started)
+"""
+IMPORTED = """
+    fairdraw.diffusion fairdraw.language.tuning fairdraw.stats.tabular diffusers.models.unets
+    huggingface_hub.hf_api matplotlib.figure numba scipy.special transformers.modeling_utils
+"""
+
+
 def show(*arguments):
     seconds, megabytes = run(*arguments)
-    print(f"{seconds:6.1f} s {megabytes:6.0f} MB  {' '.join(map(str, arguments))}", flush=True)
+    alone = float(measure(sys.executable, "-c", IN_A_PROGRAM, IMPORTED, *arguments, "--force")[2])
+    figures = f"{seconds:6.1f} s, {alone:5.1f} s in a program, {megabytes:6.0f} MB"
+    print(f"{figures}  {' '.join(map(str, arguments))}", flush=True)
     return megabytes
 
 

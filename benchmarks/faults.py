@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ JOBS = {
     "train": ("train images.npy --steps 100 --network tiny", "run", True),
     "maskgit": ("train images.npy --method maskgit --steps 60 --network tiny", "grids", True),
     "sample": ("sample run --count 3000 --seed 0", "drawn", False),
+    "calibrate": ("calibrate run --steps 4 --steps 6 --noises 200", "run/calibrations", False),
+    "evaluate": ("evaluate run images.npy --count 64 --features pixels", "report.html", False),
     "tune": (f"tune {SMALL} pairs.csv --holdout 0", "adapter", True),
     "merge": ("merge adapter", "merged", False),
     "generate": (
@@ -45,7 +48,7 @@ rng = random.Random(args.seed)
 def start(command, out, *more, largest_file=resource.RLIM_INFINITY):
     """Past the limit a write fails, as on a full disk."""
     return subprocess.Popen(
-        [FAIRDRAW, *command.split(), "--out", out, *more],
+        [FAIRDRAW, *command.split(), *(("--out", out) if out else ()), *more],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
@@ -63,6 +66,12 @@ def result(out):
     """All of it but its timings."""
     if (checkpoint := out / "checkpoint.safetensors").exists():
         return {k: x.tobytes() for k, x in load_file(checkpoint).items() if k != "seconds"}
+    if out.name == "calibrations":
+        return {
+            x.name: {k: v.tobytes() for k, v in load_file(x).items()} for x in out.glob("[!.]*")
+        }
+    if out.suffix == ".html":
+        return out.read_bytes()
     if out.is_dir():
         return {x.name: hashlib.sha256(x.read_bytes()).digest() for x in out.glob("[!.]*")}
     return (
@@ -81,20 +90,27 @@ def going_on(out, resumes):
 
 
 def trial(name, command, out, resumes):
-    started, twins = time.monotonic(), [start(command, out) for _ in range(2)]
+    """`calibrate` has no --out. It writes whole files into its run, so two may do so at once."""
+    named = None if name == "calibrate" else out
+    started, twins = time.monotonic(), [start(command, named) for _ in range(2)]
     statuses = sorted(finish(each)[0] for each in twins)
     seconds, wanted = time.monotonic() - started, result(out)
-    verdict(f"{name}: of two on one output, one is refused", statuses, statuses == [0, 2])
+    if named:
+        verdict(f"{name}: of two on one output, one is refused", statuses, statuses == [0, 2])
+    else:
+        verdict(f"{name}: two at once both finish", statuses, statuses == [0, 0])
+        shutil.rmtree(out)
 
-    other = out.with_name(f"again-{out.name}")
-    status, message = finish(start(command, other, largest_file=60 if name == "sample" else 3000))
+    other = out.with_name(f"again-{out.name}") if named else out
+    again = partial(start, command, named and other)
+    status, message = finish(again(largest_file=60 if name in ("sample", "calibrate") else 3000))
     verdict("  a full disk is named", message.splitlines()[-1][-70:], status in (1, 2))
     for _ in range(args.kills):
-        process = start(command, other, going_on(other, resumes))
+        process = again(going_on(other, resumes))
         time.sleep(seconds * rng.uniform(0.3, 0.9))
         process.kill()
         process.communicate()
-    status, _ = finish(start(command, other, going_on(other, resumes)))
+    status, _ = finish(again(going_on(other, resumes)))
     litter = list(Path().rglob(".fairdraw-partial-*"))
     same = not status and result(other) == wanted
     verdict(

@@ -48,6 +48,7 @@ parser.add_argument("human", type=Path, help="has human-en.jsonl and human-zh.js
 parser.add_argument("--size", default="360M", help="of SmolLM2")
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--layers", type=int)
+parser.add_argument("--context-width", type=int)
 parser.add_argument("--languages", nargs="+", choices=TOPICS, default=TOPICS, help="for power")
 parser.add_argument("--rounds", type=int, default=2, help="of 50 texts each, for power")
 parser.add_argument("--kinds", nargs="+", default=["essays", "questions"], help="for variety")
@@ -55,7 +56,7 @@ args = parser.parse_args()
 
 model = load_model(hub_name(args.size), draft="none", device="cpu")
 reader, rng = Predictor(model, **SAMPLING), np.random.default_rng(0)
-first_key = keygen(model.name, layers=args.layers)
+first_key = keygen(model.name, layers=args.layers, context_width=args.context_width)
 LAYERS, WIDTH = first_key.scores.layers, first_key.scores.width
 HUMAN = {
     language: [
