@@ -92,6 +92,7 @@ def going_on(out, resumes):
 def trial(name, command, out, resumes):
     """`calibrate` has no --out. It writes whole files into its run, so two may do so at once."""
     named = None if name == "calibrate" else out
+    shutil.rmtree(out, ignore_errors=True)  # training's own calibration
     started, twins = time.monotonic(), [start(command, named) for _ in range(2)]
     statuses = sorted(finish(each)[0] for each in twins)
     seconds, wanted = time.monotonic() - started, result(out)
