@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fairdraw.nets.embedding import CaptionEmbedding, TimeEmbedding, sinusoids
+from fairdraw.nets.products import Linear
 
 WAVES = 64
 
@@ -25,7 +26,7 @@ class _Layer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.inner, self.context, self.outer = (nn.Linear(width, width) for _ in range(3))
+        self.inner, self.context, self.outer = (Linear(width, width, True) for _ in range(3))
 
     def forward(self, hidden: Tensor, context: Tensor) -> Tensor:
         inner = self.inner(self.norm(hidden)) + self.context(context)
