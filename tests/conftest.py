@@ -46,6 +46,12 @@ def triton_device():
     return torch.device("cpu" if "TRITON_INTERPRET" in os.environ else "cuda")
 
 
+@pytest.fixture(scope="session")
+def rounding():
+    """A factor for tolerances: a GPU's convolutions round their inputs to 10 bits."""
+    return 1 if resolve_device(None) == "cpu" else 10
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FAIRDRAW_CACHE", str(tmp_path / "cache"))

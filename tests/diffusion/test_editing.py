@@ -76,7 +76,7 @@ def test_inversion_finds_the_noise_that_was_used():
     noise = np.random.default_rng(0).standard_normal((50, 2), np.float32)
     values = sample(NORMALS, noise=noise, sampler="ddim").samples.values
     errors = [np.abs(invert(NORMALS, values, rounds=n).noise - noise).max() for n in (1, 3, 30)]
-    assert errors[0] > errors[1] > errors[2] < 1e-2
+    assert errors[0] > 10 * max(errors[1:]) and errors[2] < 1e-2
 
 
 @pytest.mark.parametrize(

@@ -21,14 +21,14 @@ def from_pipeline(pipeline, **options):
 
 
 @pytest.mark.parametrize("recipe", ["default", "improved", "ddpm"])
-def test_stock_ddim_gives_our_images(tmp_path, recipe):
+def test_stock_ddim_gives_our_images(tmp_path, recipe, rounding):
     train(IMAGES, tmp_path / "run", steps=12, network="tiny", recipe=recipe, batch_size=4)
     assert export(tmp_path / "run", tmp_path / "out").pipeline
     clipping = {"use_clipped_model_output": True} if recipe == "ddpm" else {}
     theirs = from_pipeline(DiffusionPipeline.from_pretrained(tmp_path / "out"), **clipping)
     for model in ("run", "out"):
         ours = sample(tmp_path / model, sampler="ddim", noise=noise(2, 3, 8, 8).numpy())
-        np.testing.assert_allclose(ours.samples.values, theirs, atol=2e-3)
+        np.testing.assert_allclose(ours.samples.values, theirs, atol=2e-3 * rounding)
 
 
 def test_a_run_with_classes_gives_its_network_and_scheduler(bars_run, tmp_path):

@@ -57,7 +57,7 @@ def test_a_method_recovers_both_peaks_and_their_density(tmp_path_factory, option
         train(PEAKS, run, steps=800, network="tiny", **options)
     values = sample(run, count=2000, seed=0, **drawing).samples.values[:, 0]
     assert abs((values > 0).mean() - 0.5) < 4 * 0.5 / 2000**0.5
-    assert stats.kstest(np.abs(values), "norm", (2, 0.5)).pvalue > 0.001
+    assert stats.kstest(np.abs(values), stats.norm(2, 0.5).cdf).pvalue > 0.001
     entropy = 1 + stats.norm(0, 0.5).entropy() / np.log(2)
     for measure in evaluate(run, PEAKS[::20], measures=["ode"]).measures.values():
         assert abs(measure.estimate - entropy) < 4 * measure.se

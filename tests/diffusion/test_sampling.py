@@ -14,12 +14,12 @@ def model(bars_run):
 
 
 @pytest.mark.parametrize("sampler", ["auto", "multistep", "ddim", "ddpm"])
-def test_a_sample_does_not_depend_on_its_batch_or_the_count(model, sampler):
+def test_a_sample_does_not_depend_on_its_batch_or_the_count(model, sampler, rounding):
     def draw(**options):
         return sample(model, sampler=sampler, steps=10, **options).samples
 
     many, few = draw(count=20, seed=5), draw(count=3, seed=5, batch_size=1)
-    np.testing.assert_allclose(few.values, many.values[:3], atol=1e-3)
+    np.testing.assert_allclose(few.values, many.values[:3], atol=1e-3 * rounding)
     assert few.classes == many.classes[:3]
     assert np.abs(draw(count=3, seed=6).values - few.values).max() > 0.5
 

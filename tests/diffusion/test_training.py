@@ -41,10 +41,10 @@ def test_a_vector_model_recovers_both_peaks(peaks_run):
     values = result.samples.values[:, 0]
     assert abs((values > 0).mean() - 0.5) < 4 * 0.5 / count**0.5
     for peak in (values[values > 0], -values[values < 0]):
-        assert stats.kstest(peak, "norm", (2, 0.5)).pvalue > 0.001
+        assert stats.kstest(peak, stats.norm(2, 0.5).cdf).pvalue > 0.001
     # One Gaussian of the right variance does not pass.
     blurred = np.abs(np.random.default_rng(0).normal(0, 4.25**0.5, count // 2))
-    assert stats.kstest(blurred, "norm", (2, 0.5)).pvalue < 0.001
+    assert stats.kstest(blurred, stats.norm(2, 0.5).cdf).pvalue < 0.001
 
 
 def test_classes_are_obeyed(bars_run):

@@ -104,11 +104,11 @@ def test_the_report_holds_both_distances_and_sounds(vocoder, hums, tmp_path):
     assert result.report.read_text("utf-8").count("data:audio/wav") == 9
 
 
-def test_a_long_sound_is_made_in_stretches_without_seams(vocoder, monkeypatch):
+def test_a_long_sound_is_made_in_stretches_without_seams(vocoder, monkeypatch, rounding):
     (whole,) = vocode(vocoder, hum(200, 1.5, 8000), seed=0).sounds
     monkeypatch.setattr(vocoding, "_STRETCH_FRAMES", 50)
     np.testing.assert_allclose(
-        vocode(vocoder, hum(200, 1.5, 8000), seed=0).sounds[0], whole, atol=1e-4
+        vocode(vocoder, hum(200, 1.5, 8000), seed=0).sounds[0], whole, atol=1e-4 * rounding
     )
 
 

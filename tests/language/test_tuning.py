@@ -201,7 +201,7 @@ def test_a_stopped_run_resumes_exactly(base, supervised, tmp_path):
         if progress.note.startswith("step 2,"):
             os.kill(os.getpid(), signal.SIGINT)
 
-    options = {"init": supervised.adapter, "epochs": 2, "holdout": 0.3}
+    options = {"init": supervised.adapter, "epochs": 2, "holdout": 0.3, "device": "cpu"}
     whole = tune(base, PAIRS, tmp_path / "whole", **options)
     with pytest.raises(KeyboardInterrupt, match="--resume"):
         tune(base, PAIRS, out := tmp_path / "stopped", report=stop, **options)
@@ -215,7 +215,7 @@ def test_a_stopped_run_resumes_exactly(base, supervised, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             tune(base, rows, out, resume=True, **changed)
-    resumed = tune(base, PAIRS, out, resume=True)
+    resumed = tune(base, PAIRS, out, resume=True, device="cpu")
     assert (factors(out) == factors(whole.adapter)).all()
     assert (resumed.held_out, resumed.first_loss) == (whole.held_out, whole.first_loss)
 

@@ -48,7 +48,8 @@ def test_flops_equal_pytorchs_count():
     from torch.utils.flop_counter import FlopCounterMode
 
     network = build_network({"kind": "mlp", "config": {"dimensions": 5, "width": 16, "layers": 2}})
-    inputs = torch.zeros(3, 5), torch.zeros(3)
+    # PyTorch does not count oneDNN's product, which is for float32.
+    network, inputs = network.double(), (torch.zeros(3, 5).double(), torch.zeros(3))
     with FlopCounterMode(display=False) as counter:
         network(*inputs)
     assert count_flops(network, *inputs) == counter.get_total_flops()

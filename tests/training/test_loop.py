@@ -108,5 +108,8 @@ def test_orthogonalising_applies_the_iteration_to_the_singular_values(rows, colu
     left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    wide, tall = orthogonalise([matrix[None], torch.stack([0 * matrix.T, 9 * matrix.T])])
+    assert not tall[0].any()
     expected = (left * values @ right).float()
-    torch.testing.assert_close(orthogonalise(matrix[None])[0], expected, atol=0.05, rtol=0)
+    torch.testing.assert_close(wide[0], expected, atol=0.05, rtol=0)
+    torch.testing.assert_close(tall[1], expected.T, atol=0.05, rtol=0)

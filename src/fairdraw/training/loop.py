@@ -148,17 +148,22 @@ class Trainer:
         seeds = np.random.SeedSequence([self.plan.seed, _STEP_STREAM, step]).generate_state(2)
         indices, helpers = batch_indices(self.plan, step, len(self.objective)), self._team
         batch = self.objective.batch(indices, torch.Generator().manual_seed(int(seeds[0])))
-        return [part[helpers.rank :: helpers.size] for part in batch], int(seeds[1]) + helpers.rank
+        parts = [part[helpers.rank :: helpers.size] for part in batch]
+        if self._gradient.is_cuda:  # or copying them would wait for the last step's update
+            parts = [x.contiguous().pin_memory() if isinstance(x, Tensor) else x for x in parts]
+        return parts, int(seeds[1]) + helpers.rank
 
     def _accumulate_gradients(self) -> tuple[Tensor, float]:
         """The summed loss, and what to divide it and the gradient by."""
         batch, seed = self._ahead.get(self.step) or self._draw(self.step)
         device, size = self._gradient.zero_().device, self.plan.micro_batch_size
-        total, count = torch.zeros((), device=device), 0.0
+        total, count, on_gpu = torch.zeros((), device=device), 0.0, self._gradient.is_cuda
         with repeatable(device, seed):
             for start in range(0, len(batch[0]), size):
                 rows = (part[start : start + size] for part in batch)
-                moved = (part.to(device) if isinstance(part, Tensor) else part for part in rows)
+                moved = (
+                    x.to(device, non_blocking=on_gpu) if isinstance(x, Tensor) else x for x in rows
+                )
                 loss, counted = self._back_propagate(*moved)
                 total, count = total + loss, count + counted
         # Gradients are added up once a step, so processes may take unequal shares of it.

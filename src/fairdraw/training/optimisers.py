@@ -21,35 +21,48 @@ _ADAMW_SHARE = 0.3
 _MOMENTUM = 0.9
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of B×M×N matrices to about 1, by five Newton-Schulz steps.
-
-    The steps run on the Gram matrix of the shorter side, so the longer side is touched twice.
-    """
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
-    identity = torch.eye(matrices.shape[1], device=matrices.device)
+def _inverse_roots(gram: Tensor) -> Tensor:
+    identity, product = torch.eye(gram.shape[1], device=gram.device), None
     # The ridge keeps rounding from making an eigenvalue negative, which the steps would blow up.
-    gram, product = matrices @ matrices.mT + 1e-6 * identity, None
+    gram = gram + 1e-6 * identity
     for left in reversed(range(5)):
-        factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315) + 3.4445 * identity
+        factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        factor.add_(identity, alpha=3.4445)
         product = factor if product is None else factor @ product
         if left:
             gram = factor @ gram @ factor
     assert product is not None
-    return product @ matrices
+    return product
 
 
-def _muon_step(weights: Sequence[Any], momenta: Sequence[Any], rate: Tensor) -> None:
-    torch._foreach_lerp_(momenta, gradients := [each.grad for each in weights], 1 - _MOMENTUM)  # type: ignore[call-overload]
-    by_shape = defaultdict(list)
-    for pair in zip(weights, torch._foreach_lerp(gradients, momenta, _MOMENTUM), strict=True):  # type: ignore[call-overload]
-        by_shape[pair[0].flatten(1).shape].append(pair)
-    for (rows, columns), pairs in by_shape.items():
-        updates = orthogonalise(torch.stack([direction.flatten(1) for _, direction in pairs]))
-        updates = (updates * (rate * max(1, rows / columns) ** 0.5)).contiguous()
-        torch._foreach_sub_([weight.view(rows, columns) for weight, _ in pairs], updates.unbind())
+def orthogonalise(stacks: Sequence[Tensor]) -> list[Tensor]:
+    """Push the singular values of B×M×N matrices to about 1, by five Newton-Schulz steps.
+
+    The steps run on the Gram matrix of the shorter side, so the longer side is touched twice. All
+    the stacks have the same shorter side, and take the steps together.
+    """
+    wide = [each.mT if each.shape[1] > each.shape[2] else each for each in stacks]
+    grams = torch.cat([each @ each.mT for each in wide])
+    squares = grams.diagonal(dim1=1, dim2=2).sum(1)[:, None, None].clamp(min=1e-24)
+    roots = (_inverse_roots(grams / squares) * squares.rsqrt()).split([*map(len, stacks)])
+    return [
+        each @ root.mT if each.shape[1] > each.shape[2] else root @ each
+        for each, root in zip(stacks, roots, strict=True)
+    ]
+
+
+def _muon_step(weights: Sequence[Any], momenta: Any, rate: Tensor) -> None:
+    gradients: Any = [each.grad for each in weights]
+    torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+    directions = torch._foreach_lerp(gradients, momenta, _MOMENTUM)
+    by_side: dict[int, dict[torch.Size, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, shape in enumerate(each.flatten(1).shape for each in weights):
+        by_side[min(shape)][shape].append(index)
+    for groups in by_side.values():
+        stacks = [torch.stack([directions[i].flatten(1) for i in own]) for own in groups.values()]
+        for (shape, own), updates in zip(groups.items(), orthogonalise(stacks), strict=True):
+            steps, factor = (updates * rate).unbind(), max(1, shape[0] / shape[1]) ** 0.5
+            torch._foreach_sub_([weights[i].view(shape) for i in own], steps, alpha=factor)
 
 
 class Muon:

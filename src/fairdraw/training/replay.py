@@ -54,6 +54,11 @@ class Replayed(Generic[Result]):
             graph.replay()
         return result
 
+    def forget(self) -> None:
+        """For when something that the work uses has moved."""
+        self._calls.clear()
+        self._graphs.clear()
+
     def _rehearse(self, inputs: Sequence[Tensor | None]) -> Result:
         side, usual = _side_stream(torch.cuda.current_device()), torch.cuda.current_stream()
         side.wait_stream(usual)

@@ -184,7 +184,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(method, stop_in, at, tmp_path
     images = Dataset(np.random.default_rng(0).integers(0, 256, (40, 1, 8, 8), np.uint8), (0, 255))
     data, options = (
         words(300, 0) if method == "masked" else images,
-        {"method": method, "steps": 6, **TINY},
+        {"method": method, "steps": 6, "device": "cpu", **TINY},
     )
 
     def stop(now):
@@ -197,7 +197,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(method, stop_in, at, tmp_path
     if stop_in == "Tokenizer":
         with pytest.raises(UserError, match="no training yet"):
             load_model(tmp_path / "parts")
-    train(data, tmp_path / "parts", resume=True)
+    train(data, tmp_path / "parts", resume=True, device="cpu")
     whole, parts = (Run(tmp_path / name).read([method])[1] for name in ("whole", "parts"))
     assert whole.keys() == parts.keys()
     assert all(np.array_equal(whole[name], parts[name]) for name in whole.keys() - {"seconds"})

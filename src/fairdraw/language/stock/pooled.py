@@ -77,7 +77,7 @@ class PooledModel(LanguageModel):
                 if first + capacity > other.state:
                     first = other.state + other.capacity
             if first + capacity > self._pool.slots:
-                self._replayed = Replayed(self._forward)
+                self._replayed.forget()
                 self._pool.grow(-(-(first + capacity) // 512) * 512)
             self._open.add(cache := Cache(capacity, first))
             return cache
