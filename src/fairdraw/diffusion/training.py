@@ -80,7 +80,7 @@ def train(
         out: The run folder.
         minutes: The time budget, calibration included and reading the data not. By default 10,
             or less for data so small that more training would only copy it.
-        steps: A number of optimiser steps instead. Such a run is repeatable and resumes exactly.
+        steps: A number of optimiser steps instead. On a CPU it repeats and resumes exactly.
         resume: Continue the run in `out` by its stored plan. A new `minutes` or `steps` is its
             new total; other options must stay as they were, or be left out.
         init: A run, a DDPM checkpoint or a masked language model to start from. Its network,

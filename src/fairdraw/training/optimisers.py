@@ -1,6 +1,6 @@
 """Muon for hidden weight matrices, and AdamW for all else.
 
-They are no `torch.optim.Optimizer`s, which import PyTorch's compiler: a second and 150 MB.
+They are no `torch.optim.Optimizer`s, which import PyTorch's compiler, slow and large as it is.
 """
 
 from collections import defaultdict
