@@ -99,24 +99,22 @@ def training():
 
 def tuning():
     """One epoch at rank 8 and 8 examples a step, reference scores included."""
+    name = "preferences-train" if part == "dpo" else "instructions"
+    rows = map(json.loads, Path(args.tuning, f"{name}.jsonl").read_text("utf-8").splitlines())
+    rows = random.Random(1).sample([*{row["prompt"]: row for row in rows}.values()], EXAMPLES)
+    if who == "fairdraw":
+        from fairdraw.language.tuning import tune
 
-    def job(method):
-        name = "preferences-train" if method == "dpo" else "instructions"
-        rows = map(json.loads, Path(args.tuning, f"{name}.jsonl").read_text("utf-8").splitlines())
-        rows = random.Random(1).sample([*{row["prompt"]: row for row in rows}.values()], EXAMPLES)
-        if who == "fairdraw":
-            from fairdraw.language.tuning import tune
+        def run():
+            return tune(args.language, rows, WORK, epochs=1, holdout=0, force=True).seconds
 
-            options = {"epochs": 1, "holdout": 0, "force": True}
-            return lambda: tune(args.language, rows, WORK / method, **options).seconds
+    else:
         from tuning_peer import make_trainer
 
         options = {"per_device_train_batch_size": 8, "use_cpu": False, "disable_tqdm": True}
-        return make_trainer(
-            args.language, rows, WORK, "bfloat16", "sdpa", who == "compiled", options
-        ).train
-
-    return {f"{x} examples a second": (job(x), EXAMPLES) for x in case or ("dpo", "supervised")}
+        settings = "bfloat16", "sdpa", who == "compiled", options
+        run = make_trainer(args.language, rows, WORK, *settings).train
+    return {"examples a second": (run, EXAMPLES)}
 
 
 def rate(run, count):
@@ -126,9 +124,10 @@ def rate(run, count):
     return count / (own if isinstance(own, float) else time.perf_counter() - started)
 
 
-jobs = globals()[part]()
+jobs = globals().get(part, tuning)()
 for job in jobs.values():
     rate(*job)
+torch.cuda.empty_cache()
 print("\nready", flush=True)
 input()
 torch.cuda.reset_peak_memory_stats()
