@@ -1,4 +1,4 @@
-"""The GPU paths beside transformers, diffusers and trl. Random weights do as well as trained ones.
+"""The GPU paths beside transformers, diffusers and trl. Random weights serve for timing.
 
 Each contestant is a process. Those of a part get ready at once, compiling included, and are then
 timed in turn. At 1.7B they need most of an 80 GB card.

@@ -37,12 +37,17 @@ def watched(model, watch):
     return replace(model, network=network)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma"])
-def test_earlier_turns_are_not_read_again_and_change_no_text(kind, text_checkpoint):
-    folder, read = text_checkpoint(kind, head_dim=34), []
+@pytest.fixture(params=["llama", "gpt2", "gemma"])
+def reading(request, text_checkpoint):
+    """A drafting model, a copy whose target lists the tokens it reads, that list, and a text."""
+    folder, read = text_checkpoint(request.param, head_dim=34), []
     plain = load_model(folder, draft=text_checkpoint(num_hidden_layers=1))
     model = watched(plain, lambda parts: read.extend(x for part in parts for x in part.tokens))
-    start = "The quick brown fox 1234567890. " * 8
+    return plain, model, read, "The quick brown fox 1234567890. " * 8
+
+
+def test_earlier_turns_are_not_read_again_and_change_no_text(reading):
+    plain, model, read, start = reading
     with Engine(model) as engine:
         (first,) = ask(engine, [start], **FIXED)[1]()
         for prompt in (start + "And then?", start[:100] + "No.", start + "And then? More."):
@@ -108,12 +113,8 @@ def test_a_full_queue_refuses_until_a_job_is_cancelled(llama):
         assert wait()[0].prompt == "c"
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma"])
-def test_a_start_that_prompts_share_is_read_once_and_changes_no_text(kind, text_checkpoint):
-    folder, read = text_checkpoint(kind, head_dim=34), []
-    plain = load_model(folder, draft=text_checkpoint(num_hidden_layers=1))
-    model = watched(plain, lambda parts: read.extend(x for part in parts for x in part.tokens))
-    start = "The quick brown fox 1234567890. " * 8
+def test_a_start_that_prompts_share_is_read_once_and_changes_no_text(reading):
+    plain, model, read, start = reading
     prompts = [start + "And then?", start + "And then?", start[:100] + "No.", start[:100] + "Yes."]
     with Engine(model, cache_tokens=0) as engine:
         together = ask(engine, prompts, **FIXED)[1]()

@@ -88,9 +88,13 @@ class Adapter:
             digest.update(name.encode() + down.tobytes() + up.tobytes())
         return digest.hexdigest()
 
-    def stacked(self, heights: Mapping[str, int]) -> Factors:
-        """The scaled update of linear layers that read one input, with their outputs in a row."""
-        own = [self.layers[name] for name in heights if name in self.layers]
+    def stacked(self, heights: Mapping[str, int]) -> Factors | None:
+        """The scaled update of linear layers that read one input, with their outputs in a row.
+
+        None if it adapts none of them.
+        """
+        if not (own := [self.layers[name] for name in heights if name in self.layers]):
+            return None
         up, top, left = np.zeros((sum(heights.values()), len(own) * self.rank), np.float32), 0, 0
         for name, height in heights.items():
             if name in self.layers:

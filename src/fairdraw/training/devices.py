@@ -62,7 +62,7 @@ def mixed_precision(device: torch.device, cache: bool = True) -> torch.autocast:
 
 @contextmanager
 def repeatable(device: torch.device, seed: int) -> Iterator[None]:
-    """Seeds what dropout and new layers draw from, and gives the caller its generators back."""
+    """Seeds dropout and makes cuDNN repeat itself. The caller gets its own state back."""
     gpus, usual = [device] if device.type == "cuda" else [], torch.backends.cudnn.deterministic
     with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)

@@ -68,7 +68,7 @@ def _muon_step(weights: Sequence[Any], momenta: Any, rate: Tensor) -> None:
 class Muon:
     """Orthogonalised Nesterov momentum (Jordan et al., 2024).
 
-    Unlike `torch.optim.Muon`, it takes convolution filters, and does equal shapes in one batch.
+    Unlike `torch.optim.Muon`, it takes convolution filters, and does alike matrices in one batch.
     """
 
     def __init__(self, weights: Sequence[Tensor], rate: float) -> None:

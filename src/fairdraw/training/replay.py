@@ -21,6 +21,11 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def spare_rows(count: int) -> int:
+    """Under 128 rows of padding, which leave few sizes: each is a graph of its own."""
+    return (1 << (count - 1).bit_length()) - count if count < 128 else -count % 128
+
+
 class Replayed(Generic[Result]):
     """`work`, which is recorded once inputs of the same shapes have come more than `after` times.
 

@@ -203,8 +203,16 @@ def test_a_stopped_run_resumes_to_the_same_weights(method, stop_in, at, tmp_path
     assert all(np.array_equal(whole[name], parts[name]) for name in whole.keys() - {"seconds"})
 
 
-def test_a_run_can_start_from_a_run(text_run, image_run, bars_folder, tmp_path):
-    for run, data in ((text_run, words(300, 2)), (image_run, bars_folder)):
+def test_a_temperature_that_clamping_would_ignore_is_refused(tmp_path):
+    run = train(words(100, 0), tmp_path, method="embedding", steps=1, length=8, **TINY).run
+    with pytest.raises(UserError, match="--clamp below 1"):
+        sample(run, temperature=0.5)
+    assert len(sample(run, temperature=0.5, clamp=0.5, count=2, steps=4, seed=0).texts) == 2
+
+
+def test_a_run_can_start_from_a_run(text_run, pairs_run, image_run, bars_folder, tmp_path):
+    starts = (text_run, words(300, 2)), (pairs_run, spelled(50, 2)), (image_run, bars_folder)
+    for run, data in starts:
         again = train(data, tmp_path / run.name, init=run, steps=1, learning_rate=1e-9).run
         for ours, theirs in zip(
             *(load_model(x).network.parameters() for x in (run, again)), strict=True

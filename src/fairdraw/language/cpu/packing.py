@@ -142,10 +142,10 @@ class _Packer:
         parts = [Stack(depth, dict([each])) for each in heights.items()]
         parts = parts if kind == layout.GATE else [stack]
         data = data or self._matrix(*parts)
-        if not (self.adapter and self.adapter.layers.keys() & heights):
+        if not (self.adapter and (factors := self.adapter.stacked(heights))):
             self._step(kind, source, target, data)
             return
-        down, up = self.adapter.stacked(heights)
+        down, up = factors
         rows = np.pad(down, ((0, 0), (0, -depth % PANEL)))
         self._step(layout.LOWER, source, self.lowered, (*rows.shape[::-1], 0, self._constant(rows)))
         up = up.reshape(len(parts), -1, len(down))

@@ -30,8 +30,7 @@ class Product:
     ) -> None:
         self._matrix, biases = matrix.T, stored.biases(stack)
         self._biases = torch.tensor(biases, device=matrix.device) if biases.any() else None
-        adapts = adapter and adapter.layers.keys() & stack.heights
-        factors = adapter.stacked(stack.heights) if adapter and adapts else ()
+        factors = (adapter and adapter.stacked(stack.heights)) or ()
         self._factors = [torch.tensor(each, device=matrix.device).T for each in factors]
 
     def __call__(self, terms: Tensor) -> Tensor:

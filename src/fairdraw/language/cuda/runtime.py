@@ -18,12 +18,7 @@ from fairdraw.language.interface import (
     tile_starts,
 )
 from fairdraw.language.llama_weights import LlamaWeights
-from fairdraw.training.replay import Replayed
-
-
-def _padded(count: int) -> int:
-    """Few sizes, as each is a graph of its own."""
-    return 1 << (count - 1).bit_length() if count < 128 else -(-count // 128) * 128
+from fairdraw.training.replay import Replayed, spare_rows
 
 
 class CudaLlama(LanguageModel):
@@ -48,7 +43,7 @@ class CudaLlama(LanguageModel):
 
     def _run_pass(self, parts: Sequence[Extension]) -> Logits:
         count = sum(len(part.tokens) for part in parts)
-        parts = [*parts, Extension(self._spare, [0] * (_padded(count) - count), 0)]
+        parts = [*parts, Extension(self._spare, [0] * spare_rows(count), 0)]
         tokens, positions, owners, wanted = flatten(parts)
         addresses = [part.cache.state.data_ptr() for part in parts]
         caches, tiles = [addresses[owner] for owner in owners], tile_starts(owners, TILE.value)

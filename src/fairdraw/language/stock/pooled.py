@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicCache
 from fairdraw.language.interface import Cache, Extension, LanguageModel, Logits, flatten
 from fairdraw.language.llama import FAMILY
 from fairdraw.language.stock.loading import cache_argument, describe
-from fairdraw.training.replay import Replayed
+from fairdraw.training.replay import Replayed, spare_rows
 
 POOLED = (*FAMILY, "gpt2", "gpt_neox")
 _MOST_GRAPH_ROWS = 64
@@ -92,7 +92,7 @@ class PooledModel(LanguageModel):
         rows = torch.tensor([tokens, positions, [parts[owner].cache.state for owner in owners]])
         with self._turn, torch.inference_mode():
             if self._use_graphs and len(tokens) <= _MOST_GRAPH_ROWS:
-                spare = (1 << (len(tokens) - 1).bit_length()) - len(tokens)
+                spare = spare_rows(len(tokens))
                 padded = torch.nn.functional.pad(rows, (0, spare), value=_SPARE_SLOT)
                 return self._replayed(padded.to(self._device))[wanted].numpy(force=True)
             spans = [
